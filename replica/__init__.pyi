@@ -108,6 +108,8 @@ from .simulator.cluster.client import (
     SimulatedClient as SimulatedClient,
     simulated_cluster as simulated_cluster,
 )
+from .simulator.planning.planner import plan as plan
+from .simulator.planning.rows import Plan as Plan, PlanRow as PlanRow
 from .simulator.predict.calibration import calibrate as calibrate
 from .simulator.predict.forecast import Forecast as Forecast, Prediction as Prediction
 from .simulator.predict.prediction import simulate as simulate

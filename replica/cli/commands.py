@@ -199,7 +199,6 @@ def replay(options: Namespace) -> int:
     _option(
         "--fed",
         type=_numbers,
-        default=[],
         metavar="1,2",
         help="the arguments that the client streams for each step",
     ),
@@ -221,7 +220,7 @@ def simulate(options: Namespace) -> None:
     and bandwidth = "10Gbit/s"."""
     from compiler.validation import check_index
     from replica.cli.programs.loading import load_dump, load_one_replica, note
-    from replica.simulator.predict.forecast import new_figure
+    from replica.simulator.predict.display import new_figure
     from replica.simulator.predict.prediction import forecast, module_workload
     from replica.topology_files import load_topology
 
@@ -232,7 +231,8 @@ def simulate(options: Namespace) -> None:
             raise NotFoundError(f"--plot must name a file in a folder that exists: {options.plot}")
     _, program = load_dump(options.file)
     shapes = program.computation.program_shape.parameters
-    fed = sum(shapes[check_index("each of --fed", n, len(shapes))].nbytes for n in set(options.fed))
+    streamed = {check_index("each of --fed", n, len(shapes)) for n in options.fed or ()}
+    fed = sum(shapes[n].nbytes for n in streamed) if streamed else None
     workload = module_workload(program.module, load_one_replica(options, program), fed)
     result = forecast(workload, topology, options.replicas, options.seed)
     for text in result.notes:

@@ -41,8 +41,10 @@ _SLAB_BYTES = 32 << 20
 ENDED, PREEMPTED = -1, -2  # in place of the number of a site
 
 _STACK_BYTES = 8 << 20
+_MAX_TIMED_TRIPS = 4096  # a parallel loop with more is recorded as having so many
 _STEPS_SUMMED_PER_TRIP = 8  # on average, so that a tight loop in a long program stays fast
 _MoveValue = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
+_ReadCounter = ctypes.PYFUNCTYPE(ctypes.c_int64)
 _LOADING = threading.Lock()
 
 
@@ -183,15 +185,30 @@ def _poll(f: Function, state: Record) -> None:
     state.cycles -= word(f, f.cycles())
 
 
+@routine(int, int, int, int)
+def _time_loop(f: Function, table: Value, task: Value, closure: Value, trips: Value) -> None:
+    """An `abi.ParallelFor` on one thread, which adds its cycles and its call to a table."""
+    row, start = f.variable(trips), word(f, f.cycles())
+    call(f, task, closure, 0, trips, 0)
+    with f.when(trips > _MAX_TIMED_TRIPS):
+        row.set(word(f, _MAX_TIMED_TRIPS))
+    totals = words(table) + row.get() * 2
+    totals[0], totals[1] = totals[0] + word(f, f.cycles()) - start, totals[1] + 1
+
+
 @routine()
 def _cycles(f: Function) -> None:
     f.return_(word(f, f.cycles()))
 
 
+def cycles() -> int:
+    """Reads the counter by which programs time themselves."""
+    return int(_ReadCounter(_libraries()[0][_cycles.symbol])())
+
+
 @functools.cache
-def _cycle_seconds() -> float:
+def cycle_seconds() -> float:
     """The length of a cycle, from two readings of the counter that the clock brackets tightly."""
-    cycles = ctypes.PYFUNCTYPE(ctypes.c_int64)(_libraries()[0][_cycles.symbol])
 
     def reading() -> tuple[float, int, float]:
         tries = [(time.perf_counter(), cycles(), time.perf_counter()) for _ in range(10)]
@@ -206,7 +223,7 @@ def _cycle_seconds() -> float:
 @functools.cache
 def _libraries() -> tuple[llvm.Library, Any]:
     module, libc = Module(native_target()), ctypes.CDLL(None)
-    defined = _run_program, _enter_site, _move_value, _poll, _cycles
+    defined = _run_program, _enter_site, _move_value, _poll, _time_loop, _cycles
     symbols = [each.define(module).symbol for each in defined]
     libc.swapcontext.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
     return llvm.load(llvm.emit_object(module), symbols), libc
@@ -267,6 +284,13 @@ class Fiber:
         self.runtime.counters = self._counters.ctypes.data
         return self._counters[:, 1]
 
+    def time_parallel_loops(self) -> Array:
+        """Returns a table of the cycles and calls of loops that threads would share, by trips."""
+        self._loops = np.zeros((_MAX_TIMED_TRIPS + 1, 2), np.int64)
+        self.runtime.threads, self.runtime.pool = 2, self._loops.ctypes.data
+        self.runtime.parallel_for = self._library[_time_loop.symbol]
+        return self._loops
+
     def use_ports(self, ports: "ctypes.Array[QueuePort]") -> None:
         """Gives the next run a port for each site. The caller keeps them alive."""
         self.state.ports, self.state.served = ctypes.addressof(ports), 0
@@ -279,7 +303,7 @@ class Fiber:
     @property
     def busy_seconds(self) -> float:
         """The real time that this run has spent between its sites."""
-        return self.state.cycles * _cycle_seconds()
+        return self.state.cycles * cycle_seconds()
 
     def run_collective(self, device: int, round: int) -> None:
         """Runs a collective's moves on this fiber, for its program's floating-point mode."""

@@ -171,6 +171,8 @@ def _typed(name, annotation):
 def _default(value):
     if isinstance(value, enum.Enum):
         return _Source(value)
+    if repr(value) == "<factory>":  # a dataclass's
+        return _Source("...")
     is_type = inspect.isclass(value) and value is not inspect.Parameter.empty
     return _Source(value.__name__) if is_type else value
 

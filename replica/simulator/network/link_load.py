@@ -94,8 +94,9 @@ class LinkLoad:
     Attributes:
         unoverlapped: The handling of the first message sent, and of the last from each peer. Flows
             that share a link end together, so nothing overlaps these.
-        device_bound: The least that the rest can take, by the busiest device or by flow control.
+        device_bound: The least that the rest can take, by the busiest device.
         local: The copies and sums in memory that are left once all has come.
+        window_bound: The least that the rest can take, by the round trips of flow control.
     """
 
     links: Array
@@ -105,6 +106,12 @@ class LinkLoad:
     unoverlapped: float
     device_bound: float
     local: float
+    window_bound: float = 0.0
+
+    @property
+    def least_seconds(self) -> float:
+        """The time that its bytes would take on links of any bandwidth."""
+        return max(self.device_bound, self.window_bound)
 
     def wire_seconds(self, bandwidths: Array) -> float:
         """The time that its bytes take on their busiest link, with no other traffic."""
@@ -132,6 +139,21 @@ def fetch_loads(nbytes: int, sender: int, receiver: int, fabric: Fabric) -> list
     """The loads of a request from one host to another, and of a reply of so many bytes."""
     reads = np.array([[[0], [1], [0]], [[1], [0], [nbytes]]])
     return [round_load(Traffic([PairReads(*r)], 0), (sender, receiver), fabric) for r in reads]
+
+
+def feed_bytes(outward: float, inward: float, hosts: Sequence[int], fabric: Fabric) -> Array:
+    """The bytes on each link when a client on host 0 gives so many to each replica, and takes some.
+
+    It serves one replica at a time, so each flow has the links to itself.
+    """
+    loads, places = np.zeros(len(fabric.bandwidths)), np.array(hosts)
+    remote, far = places[places > 0], places[fabric.racks[places] > 0]
+    for hop, peers in (fabric.host_links, remote), (fabric.uplinks, far):
+        for is_inward, sent, acknowledged in (False, outward, inward), (True, inward, outward):
+            nbytes = (sent * _FRAMING + acknowledged * _ACKNOWLEDGING) / _USE_BY_ONE
+            np.add.at(loads, hop(np.zeros_like(peers), is_inward), nbytes)
+            np.add.at(loads, hop(peers, not is_inward), nbytes)
+    return loads
 
 
 class _FlowEnds(NamedTuple):
@@ -208,10 +230,12 @@ class _LoadCounter:
     def load(self, written: Array | int) -> LinkLoad:
         links = np.flatnonzero(self._loads)
         loads = self._loads[links] / np.where(self._flows[links] > 1, _USE_BY_SEVERAL, _USE_BY_ONE)
-        summing = (self._taken + written) / self._topology.memory_bandwidth
+        sharers = np.bincount(self._hosts)[self._hosts]
+        rates = self._topology.host_memory_bandwidth / sharers
+        summing = (self._taken + written) / np.minimum(rates, self._topology.memory_bandwidth)
         last_stage = summing * STAGE_BYTES / np.maximum(STAGE_BYTES, self._largest)
         local = float((_BARRIER_SECONDS * self._neighbours + last_stage).max())
-        latency = unoverlapped = device_bound = 0.0
+        latency = unoverlapped = device_bound = credits = 0.0
         if self._messages:
             is_far, largest = bool(links[-1] >= 2 * self._fabric.hosts), int(self._largest.max())
             latency = self._topology.latency + is_far * self._topology.rack_latency
@@ -219,5 +243,6 @@ class _LoadCounter:
             unoverlapped = float(first_message + self._tails.max())
             credits = 2 * latency * (max(0, largest - 1) // WINDOW_BYTES)
             busiest = float((self._handling + summing - last_stage).max())
-            device_bound = max(busiest - unoverlapped, credits)
-        return LinkLoad(links, loads, self._messages, latency, unoverlapped, device_bound, local)
+            device_bound = max(0.0, busiest - unoverlapped)
+        seconds = latency, unoverlapped, device_bound, local, credits
+        return LinkLoad(links, loads, self._messages, *seconds)

@@ -142,11 +142,11 @@ def fair_rates(loads: Sequence[LinkLoad], bandwidths: Array) -> Array:
     """
     if len(loads) == 1:  # as in every round of a group of all replicas
         [load] = loads
-        return np.array([1 / max(load.device_bound, load.wire_seconds(bandwidths))])
+        return np.array([1 / max(load.least_seconds, load.wire_seconds(bandwidths))])
     owners = np.repeat(np.arange(len(loads)), [len(load.links) for load in loads])
     links = np.concatenate([load.links for load in loads])
     seconds = np.concatenate([load.link_bytes for load in loads]) / bandwidths[links]
-    alone = np.array([load.device_bound for load in loads])
+    alone = np.array([load.least_seconds for load in loads])
     np.maximum.at(alone, owners, seconds)
     usage = seconds / alone[owners]
     paces, is_rising = np.zeros(len(loads)), np.ones(len(loads), bool)

@@ -19,7 +19,7 @@ from replica.client.running.executable import loaded_executable
 from replica.frontend.communication import pmax
 from replica.frontend.tracer.tracing import trace
 from replica.frontend.transforms.control import while_loop
-from replica.simulator.predict.cost_model import CostModel
+from replica.simulator.predict.collective_costs import CollectiveCosts
 from replica.topology_files import TopologySource, load_topology
 
 _FIELDS = {"link": ("latency", "bandwidth"), "device": ("message_time", "encryption")}
@@ -103,8 +103,8 @@ def _fit(
         return replace(topology, **{time: unknowns[0], rate: 1 / unknowns[1]})
 
     def excess(unknowns: Array) -> Array:
-        model = CostModel(trial(unknowns), hosts)
-        return np.array([sum(model.collective(site).values()) / s - 1 for site, s in samples])
+        costs = CollectiveCosts(trial(unknowns), hosts)
+        return np.array([costs.seconds(site) / s - 1 for site, s in samples])
 
     # Start too high, where the unknowns bound the model, and so its slopes are not zero.
     small, large = samples

@@ -1,98 +1,217 @@
-"""`CostModel`: what a measured program's collectives and feeds add to its compute time."""
+"""`CostModel`: the time of one step, from its measured compute, its collectives and its feeds."""
 
 from __future__ import annotations
 
-import random
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+import functools
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from compiler.hlo.types import Array
 from compiler.runtime.abi import Entry
-from compiler.runtime.program import Program, Site
+from compiler.runtime.program import Site
 from placer.topology import Topology
-from replica.simulator.clock import VirtualClock
-from replica.simulator.network import link_load
-from replica.simulator.network.link_load import Fabric, LinkLoad, ReplicaGroup, collective_loads
-from replica.simulator.network.sharing import SimulatedNetwork
+from replica.simulator.network.link_load import feed_bytes
+from replica.simulator.predict.collective_costs import AS_STATED, CollectiveCosts, NetworkFactors
 from replica.simulator.predict.forecast import Prediction
-from replica.simulator.predict.measurement import Measurement
+from replica.simulator.predict.measurement import NO_TIME, Measurement, Timing
+from replica.simulator.predict.overlap import SiteCost, exposed_seconds
+from replica.simulator.predict.single_replica import memory_bytes
 
-_JITTER_DRAWS = 16  # at least, for each round of a site; every group makes its own
+_MODEL_ERROR = 0.15  # either way, of every time that is modelled and not measured
+_CACHE_BYTES = 4 << 20  # for each core
+_CALL_MESSAGES = 4  # that the coordinator handles for one call of the client's to a worker
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """What it takes to give the replicas one step's input, and to take its outputs.
+
+    Attributes:
+        sent: The bytes that the client gives each replica.
+        received: The bytes that it takes from each.
+        calls: Its round trips to each.
+        client_reading: Its time to read and decode the global batch.
+        worker_reading: Each worker's time to read and decode its own rows.
+    """
+
+    sent: float = 0.0
+    received: float = 0.0
+    calls: float = 0.0
+    client_reading: Timing = NO_TIME
+    worker_reading: Timing = NO_TIME
+
+
+class _Factors(NamedTuple):
+    """What the time spent on each resource is multiplied by."""
+
+    compute: float = 1.0
+    reading: float = 1.0
+    feeding: float = 1.0
+    network: NetworkFactors = AS_STATED
+
+
+_DOUBLED = {
+    "compute": _Factors(compute=0.5),
+    "input": _Factors(reading=0.5, feeding=0.5),
+    **{name: _Factors(network=NetworkFactors(**{name: 0.5})) for name in NetworkFactors._fields},
+}
+
+
+class _Step(NamedTuple):
+    compute_seconds: float
+    communication_seconds: float
+    input_wait_seconds: float
 
 
 class CostModel:
-    """Predicts times on a topology, with replica r on `hosts[r]`.
+    """Predicts the steps of a measured program, whose replicas fill the topology's first hosts."""
 
-    Replicas are taken to keep in step, so all of a site's groups use the links at once.
-    """
+    def __init__(
+        self, topology: Topology, measured: Measurement, threads: int = 1, seed: int = 0
+    ) -> None:
+        program, self._topology, self._measured = measured.program, topology, measured
+        self._hosts = topology.place(program.replicas, program.replicas)
+        self._per_host, self._threads = min(program.replicas, topology.devices_per_host), threads
+        self._is_local = program.replicas <= topology.devices_per_host
+        self.collectives = CollectiveCosts(topology, self._hosts, seed)
+        self._visits = [(program.sites[number], n) for number, n in measured.visits.items()]
+        self._collectives = {
+            number: site
+            for number in measured.visits
+            if _is_reduced_here(site := program.sites[number], self._hosts)
+        }
+        self._link_bytes = sum(
+            measured.visits[number] * self.collectives.link_bytes(site)
+            for number, site in self._collectives.items()
+        )
+        self._costs = functools.cache(self._site_costs)
+        self._timing = measured.on_threads(threads).times(1 / topology.speed)
 
-    def __init__(self, topology: Topology, hosts: Sequence[int], seed: int = 0) -> None:
-        self._topology, self._hosts, self._rng = topology, hosts, random.Random(seed)
-        self._fabric = Fabric(topology, max(self._hosts) + 1)
+    def queued_bytes(self, entry: Entry) -> int:
+        """The bytes that one step takes from its infeed, or gives to its outfeed."""
+        return sum(n * s.shape.nbytes for s, n in self._visits if s.entry is entry and s.shape)
 
-    def predict(self, program: Program, measured: Measurement, fed_bytes: int) -> Prediction:
-        visits = Counter[Site]()  # sites that differ in name alone are modelled once
-        for number, count in measured.visits.items():
-            visits[replace(program.sites[number], label="", reducer="", combiners=())] += count
-        causes: dict[str, float] = dict.fromkeys(("latency", "bandwidth", "messages", "memory"), 0)
-        streams = {Entry.INFEED: fed_bytes, Entry.OUTFEED: 0}
-        for site, count in visits.items():
-            if site.entry is Entry.COLLECTIVE:
-                for cause, seconds in self.collective(site).items():
-                    causes[cause] += count * seconds
-            elif site.entry in streams and site.shape is not None:
-                streams[site.entry] += count * site.shape.nbytes
-        compute, communication = measured.seconds / self._topology.speed, sum(causes.values())
-        # Queues let the client work ahead, so replicas wait only if it is slower than they are.
-        wait = max(0.0, self._streaming_seconds(max(streams.values())) - compute - communication)
-        causes |= {"compute": compute, "input": wait}
-        bound = max(causes, key=causes.__getitem__)
-        return Prediction(len(self._hosts), compute, communication, wait, bound)
+    def seconds(self, feeds: Feeds, doubled: str | None = None) -> float:
+        """The time of a step, perhaps with one resource at twice its speed."""
+        return sum(self._step(feeds, _DOUBLED[doubled] if doubled else _Factors()))
 
-    def collective(self, site: Site) -> dict[str, float]:
-        """The seconds of one visit, by their cause."""
-        hosts, fabric = self._hosts, self._fabric
-        plans = [collective_loads(group, hosts, fabric) for group in self._groups(site)]
-        samples = -(-_JITTER_DRAWS // len(plans)) if self._topology.jitter else 1
-        seconds = sum(self._carry_seconds(plans) for _ in range(samples)) / samples
-        causes = max(map(self._non_wire_seconds, plans), key=lambda each: sum(each.values()))
-        return causes | {"bandwidth": seconds - sum(causes.values())}
+    def predict(self, feeds: Feeds) -> Prediction:
+        step = self._step(feeds, _Factors())
+        bound = min(_DOUBLED, key=lambda name: self.seconds(feeds, name))
+        cases = [Prediction(len(self._hosts), *x, bound) for x in (step, *self._extremes(feeds))]
+        ranges = {
+            name: (min(values := [getattr(case, name) for case in cases]), max(values))
+            for name in ("seconds", *_Step._fields, "efficiency")
+        }
+        return Prediction(len(self._hosts), *step, bound, ranges)
 
-    def _groups(self, site: Site) -> list[ReplicaGroup]:
-        """The groups to model. Those on one host share no link, so one of each size is enough."""
-        spread, local = [], {}
-        for group in link_load.replica_groups(site, len(self._hosts)):
-            if len({self._hosts[member] for member in group.members}) > 1:
-                spread.append(group)
-            else:
-                local[len(group.members), len(group.site.groups)] = group
-        return [*spread, *local.values()]
+    def call_seconds(self) -> float:
+        """The time of a round trip from the client to a worker, on average over the workers."""
+        if self._is_local:
+            return self._topology.message_time / _CALL_MESSAGES
+        latencies = (self.collectives.fabric.latency(0, host) for host in self._hosts)
+        return _CALL_MESSAGES * self._topology.message_time + 2 * statistics.fmean(latencies)
 
-    def _carry_seconds(self, plans: Sequence[Sequence[LinkLoad]]) -> float:
-        network = SimulatedNetwork(self._fabric, clock := VirtualClock(), self._rng)
-        for rounds in plans:
-            network.carry(rounds, (), lambda: None)
-        clock.run()
-        return clock.now
+    def transfer_seconds(self, feeds: Feeds) -> float:
+        """The time that the client takes to move these bytes, when nothing else goes on."""
+        relaying = self.relay_seconds(len(self._hosts) * (feeds.sent + feeds.received))
+        moving = max(relaying, self._feed_seconds(feeds).max())
+        return float(moving + len(self._hosts) * feeds.calls * self.call_seconds())
 
-    def _non_wire_seconds(self, rounds: Sequence[LinkLoad]) -> dict[str, float]:
-        def message_seconds(load: LinkLoad) -> float:
-            wire = load.wire_seconds(self._fabric.bandwidths)
-            return load.unoverlapped + (load.device_bound if load.device_bound > wire else 0)
+    def _extremes(self, feeds: Feeds) -> Iterator[_Step]:
+        """The step with what was measured, and what is modelled, at each end of their ranges."""
+        reading = max(feeds.client_reading, feeds.worker_reading)
+        errors = 1 - _MODEL_ERROR, 1 + _MODEL_ERROR
+        ends = _relative_range(self._timing), _relative_range(reading), errors, errors
+        for compute, read, feeding, error in itertools.product(*ends):
+            network = NetworkFactors(error, error, error, error)
+            yield self._step(feeds, _Factors(compute, read, feeding, network))
 
+    def _step(self, feeds: Feeds, factors: _Factors) -> _Step:
+        compute = self._compute_seconds(factors)
+        costs = self._costs(factors.network)
+        communication = exposed_seconds(self._measured, compute, costs, self._threads)
+        wait = self._input_wait(feeds, factors, compute, compute + communication)
+        return _Step(compute, communication, wait)
+
+    def _site_costs(self, factors: NetworkFactors) -> dict[int, SiteCost]:
+        seconds, handling = self.collectives.seconds, self.collectives.handling_seconds
         return {
-            "latency": sum(load.latency for load in rounds),
-            "messages": sum(map(message_seconds, rounds)),
-            "memory": sum(load.local for load in rounds),
+            number: SiteCost(seconds(site, factors), handling(site) * factors.messages)
+            for number, site in self._collectives.items()
         }
 
-    def _streaming_seconds(self, nbytes: int) -> float:
-        """The time that a client on the first host takes to give every replica so many bytes."""
-        topology = self._topology
-        remote = sum(host > 0 for host in self._hosts)
-        far = sum(topology.rack_of(host) > 0 for host in self._hosts)
-        return nbytes * max(
-            len(self._hosts) / topology.memory_bandwidth,
-            remote / min(topology.bandwidth, topology.encryption),
-            far / topology.uplink_bandwidth,
+    def _compute_seconds(self, factors: _Factors) -> float:
+        """The slowest replica's time, with its neighbours drawing on the same memory."""
+        measured, topology, timing = self._measured, self._topology, self._timing
+        alone = timing.seconds * factors.compute
+        footprint = max(1, memory_bytes(measured.program))
+        missed = measured.kernel_bytes * max(0, 1 - self._threads * _CACHE_BYTES / footprint)
+        # A kernel such as a gather reads only a part of its buffers, at most as much as it can.
+        moved = np.minimum(
+            missed, measured.kernels * measured.timing.seconds * topology.memory_bandwidth
         )
+        least = moved * self._per_host / topology.host_memory_bandwidth * factors.network.memory
+        stalls = float(np.maximum(0, least - measured.kernels * alone).sum())
+        lag = timing.deviation * _expected_maximum(len(self._hosts)) if self._collectives else 0
+        return alone + stalls + lag * factors.compute
+
+    def _input_wait(self, feeds: Feeds, factors: _Factors, compute: float, step: float) -> float:
+        """What the feeds add to a step. They work ahead of it, but on the same links and cores."""
+        topology, fabric = self._topology, self.collectives.fabric
+        on_links = self._link_bytes * factors.network.bandwidth / fabric.bandwidths
+        links = _delay(self._feed_seconds(feeds) * factors.feeding, on_links, step)
+
+        nbytes = feeds.sent + feeds.received
+        decrypting = 0 if self._is_local else nbytes / topology.encryption
+        reading = feeds.worker_reading.seconds * factors.reading / topology.speed
+        on_worker = reading + decrypting * factors.feeding
+        cores = max(_delay(on_worker / self._threads, compute, step), on_worker - step)
+
+        client = feeds.client_reading.seconds * factors.reading / topology.speed
+        client += self.transfer_seconds(feeds) * factors.feeding
+        return max(0.0, links, cores, client - step)
+
+    def _feed_seconds(self, feeds: Feeds) -> Array:
+        """For how long the feeds keep each link busy."""
+        fabric = self.collectives.fabric
+        nbytes = feed_bytes(feeds.sent, feeds.received, self._hosts, fabric)
+        return np.asarray(nbytes / fabric.bandwidths)
+
+    def relay_seconds(self, nbytes: float) -> float:
+        """The client copies into shared memory, or else the coordinator decrypts and encrypts."""
+        topology = self._topology
+        rate = min(topology.memory_bandwidth, np.inf if self._is_local else topology.encryption)
+        return 2 * nbytes / rate
+
+
+def _is_reduced_here(site: Site, hosts: Sequence[int]) -> bool:
+    """Whether a site moves data. A large all-reduce does so in buckets only between hosts."""
+    if site.entry is Entry.START:
+        return site.spans_hosts(0, hosts)
+    return site.entry is Entry.COLLECTIVE and not (site.is_bucketed and site.spans_hosts(0, hosts))
+
+
+def _delay(feed: Array | float, own: Array | float, step: float) -> float:
+    """What a feed adds to a step, if it needs a resource for so long, and the step for `own`.
+
+    They share it equally while both want it. So the step's own use takes twice as long, for the
+    part of the time in which the feed is at work; and a feed that never rests sets the pace.
+    """
+    if not step:
+        return float(np.max(feed))
+    return float(np.max(own * np.minimum(1, feed / step) + np.maximum(0, feed - step)))
+
+
+def _expected_maximum(draws: int) -> float:
+    """Of so many standard normal draws, by Blom's approximation."""
+    return statistics.NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
+
+
+def _relative_range(timing: Timing) -> tuple[float, ...]:
+    return (timing.low / timing.seconds, timing.high / timing.seconds) if timing.seconds else (1,)

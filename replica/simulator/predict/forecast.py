@@ -5,14 +5,10 @@ from __future__ import annotations
 import json
 import os
 import textwrap
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from compiler.errors import FailedPreconditionError, InvalidArgumentError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from replica.simulator.predict import display
 
 _PARTS = {
     "compute": "compute_seconds",
@@ -27,11 +23,13 @@ class Prediction:
 
     Attributes:
         replicas: The number of replicas.
-        compute_seconds: One replica's compute time, measured on this machine.
-        communication_seconds: The modelled time of its collectives.
-        input_wait_seconds: The time that it waits for the client to stream its input or output.
-        bound: What takes most of the time: "compute", "input", "latency", "bandwidth", "memory"
-            (copies and sums within hosts), or "messages" (handling and encrypting them).
+        compute_seconds: The slowest replica's compute time, from measurements on this machine.
+        communication_seconds: The time that it waits for its collectives.
+        input_wait_seconds: The time that reading and moving its input and output add.
+        bound: The resource whose doubled speed would save the most: "compute", "input" (reading
+            and moving it), or the collectives' "latency", "bandwidth", "messages" (handling and
+            encrypting them) or "memory", which kernels use too.
+        ranges: The least and the most that each time, and the efficiency, may be, by its name.
     """
 
     replicas: int
@@ -39,6 +37,7 @@ class Prediction:
     communication_seconds: float
     input_wait_seconds: float
     bound: str
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict, hash=False)
 
     @property
     def seconds(self) -> float:
@@ -78,28 +77,33 @@ class Forecast:
     def __repr__(self) -> str:
         return f"<Forecast\n{textwrap.indent(str(self), '  ')}>"
 
+    def _repr_html_(self) -> str:
+        return display.html_table(self._cells(), [f"note: {note}" for note in self.notes])
+
     def table(self) -> str:
         """Returns the table that `replica simulate` prints, without the notes."""
-        rows = [["replicas", "step time", "efficiency", *_PARTS, "bound by"]]
+        return display.text_table(self._cells())
+
+    def _cells(self) -> display.Cells:
+        rows = [["replicas", "step time (range)", "efficiency", *_PARTS, "bound by"]]
         for each in self:
-            parts = (_format_seconds(getattr(each, name)) for name in _PARTS.values())
-            totals = str(each.replicas), _format_seconds(each.seconds), f"{each.efficiency:.1%}"
-            rows.append([*totals, *parts, each.bound])
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+            step = display.format_seconds(each.seconds, each.ranges.get("seconds"))
+            parts = (display.format_seconds(getattr(each, name)) for name in _PARTS.values())
+            rows.append([str(each.replicas), step, f"{each.efficiency:.1%}", *parts, each.bound])
+        return rows
 
     def to_json(self) -> str:
         """Returns the JSON that `replica simulate --json` prints."""
-        names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound"
+        names = "replicas", "seconds", *_PARTS.values(), "efficiency", "bound", "ranges"
         rows = [{name: getattr(each, name) for name in names} for each in self]
         return json.dumps(rows, indent=2)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves a plot of step times and efficiency to `path`, in the format of its suffix."""
-        figure = new_figure(path)
+        figure = display.new_figure(path)
         times, efficiencies = figure.subplots(1, 2)
         places, bottoms = range(len(self)), [0.0] * len(self)
-        scale, unit = _unit(max(each.seconds for each in self))
+        scale, unit = display.time_unit(max(each.seconds for each in self))
         for label, name in _PARTS.items():
             heights = [getattr(each, name) / scale for each in self]
             times.bar(places, heights, bottom=bottoms, label=label)
@@ -111,30 +115,4 @@ class Forecast:
         for axes in times, efficiencies:
             axes.set_xticks(places, [str(each.replicas) for each in self])
             axes.set_xlabel("replicas")
-        try:
-            figure.savefig(path)
-        except OSError as error:
-            raise InvalidArgumentError(f"cannot write a plot to {path}: {error.strerror}") from None
-
-
-def new_figure(path: str | os.PathLike[str]) -> Figure:
-    """An empty figure. It fails early if a plot could not be saved in that format."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise FailedPreconditionError(
-            "a plot needs matplotlib: pip install 'replica-runtime[plot]'"
-        ) from None
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    if os.path.splitext(path)[1][1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise InvalidArgumentError(f"a plot's name must end in .png, .svg or .pdf, got {path}")
-    return figure
-
-
-def _unit(seconds: float) -> tuple[float, str]:
-    return (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "us")
-
-
-def _format_seconds(seconds: float) -> str:
-    scale, unit = _unit(seconds)
-    return f"{seconds / scale:.2f} {unit}" if seconds else "0"
+        display.save_figure(figure, path)

@@ -1,149 +1,150 @@
-"""Times one replica's program on this machine, as if every other replica held the same data."""
+"""Measures one replica's compute until it is steady, and scales it to threads and busy hosts."""
 
 from __future__ import annotations
 
+import statistics
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 
-from compiler.errors import DeadlineExceededError, ResourceExhaustedError
-from compiler.hlo.shape import Shape
+from compiler.errors import DeadlineExceededError
 from compiler.hlo.types import Array
-from compiler.runtime import abi, host_calls
 from compiler.runtime.abi import Entry
-from compiler.runtime.loader import LoadedProgram, aligned_bytes
-from compiler.runtime.program import Collective, Program, Site
-from replica.machine import usable_memory_bytes
-from replica.protocol.packing import Packing
-from replica.simulator.fibers import BYTES, ENDED, Fiber
+from compiler.runtime.program import Program
+from replica.simulator.fibers import cycle_seconds
+from replica.simulator.predict.single_replica import MAX_INFEEDS, Run, SingleReplica
 
 MAX_SECONDS = 60.0  # for one run
-MAX_INFEEDS = 1000  # at one site; a loop that wants more is taken to read until its feed closes
 
-_REPEAT_SECONDS = 0.25
-_MAX_RUNS = 30
+_MIN_SECONDS, _PATIENCE_SECONDS = 0.1, 1.0  # of measuring, unless the runs are too few by then
+_MIN_RUNS, _LONG_SECONDS = 6, 4.0  # after which it stops with any number
+_STEADY = 0.03  # by which the medians of the last two thirds may differ
+_BLOCKS = 8  # of consecutive runs, whose means give the range
+_DISPATCH_SECONDS, _DISPATCH_SECONDS_PER_THREAD = 1e-6, 0.2e-6  # of one parallel loop
+_MEDIAN_STEP = 0.954  # of the distance between two normal draws, in standard deviations
+
+
+class Timing(NamedTuple):
+    """The seconds of something that was repeated.
+
+    Attributes:
+        low: With `high`, the range over stretches of consecutive runs.
+        deviation: The standard deviation between one run and the next, without drift or outliers.
+    """
+
+    seconds: float
+    low: float
+    high: float
+    deviation: float = 0.0
+    is_steady: bool = True
+
+    @staticmethod
+    def of(samples: Sequence[float], is_steady: bool = True) -> Timing:
+        blocks = [float(x.mean()) for x in np.array_split(samples, min(_BLOCKS, len(samples)))]
+        deviation = np.median(np.abs(np.diff(samples))) / _MEDIAN_STEP if len(samples) > 1 else 0
+        middle = statistics.median(blocks)
+        return Timing(middle, min(blocks), max(blocks), float(deviation), is_steady)
+
+    def times(self, factor: float) -> Timing:
+        low, high, deviation = self.low * factor, self.high * factor, self.deviation * factor
+        return Timing(self.seconds * factor, low, high, deviation, self.is_steady)
+
+
+NO_TIME = Timing(0.0, 0.0, 0.0)
+
+
+def time_until_steady(run: Callable[[], float]) -> Timing:
+    """Repeats a run, which returns its seconds. The first third only warms the machine up."""
+    samples: list[float] = []
+    start, next_look = monotonic(), _MIN_SECONDS
+    while True:
+        samples.append(run())
+        elapsed, third = monotonic() - start, (len(samples) + 1) // 3
+        if elapsed > _LONG_SECONDS and len(samples) < _MIN_RUNS:  # caches hardly matter
+            return Timing.of(samples[third:])
+        if elapsed > next_look and len(samples) >= _MIN_RUNS:
+            earlier, later = map(np.median, np.array_split(samples[third:], 2))
+            is_steady = bool(abs(earlier - later) <= _STEADY * later)
+            if is_steady or elapsed > _PATIENCE_SECONDS:
+                return Timing.of(samples[third:], is_steady)
+            next_look = 1.25 * elapsed
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The compute time of one run, and how often it reached each site."""
+    """A program's compute on one thread, and how that divides. Shares are of the whole time.
 
-    seconds: float  # between its sites and in its host calls
-    visits: Counter[int]  # by site
-    is_cut_short: bool  # after `MAX_INFEEDS`
+    Attributes:
+        sites: Those that a run reaches, in order.
+        bursts: The share before each of those, and after the last.
+        loops: For the loops that threads would share, rows of their trips, share and calls.
+        kernels: The share of each kernel.
+        kernel_bytes: The size of each kernel's buffers, times its calls.
+    """
+
+    program: Program
+    timing: Timing
+    sites: Sequence[int]
+    bursts: Array
+    loops: Array
+    kernels: Array
+    kernel_bytes: Array
+    is_cut_short: bool
+
+    @cached_property
+    def visits(self) -> Counter[int]:
+        """How often a run reaches each site."""
+        return Counter(self.sites)
+
+    def caveats(self) -> Iterator[str]:
+        """What predictions from it leave out, or cannot vouch for."""
+        name = self.program.name
+        if self.is_cut_short:
+            yield f"{name} keeps reading its infeed; the times are for {MAX_INFEEDS:,} values"
+        if not self.timing.is_steady:
+            yield f"{name}'s compute time did not settle; trust the ranges, or use an idle machine"
+        for site in (self.program.sites[number] for number in self.visits):
+            if site.entry in (Entry.SEND, Entry.RECEIVE) or site.callback is not None:
+                yield f"the time of {site.label} depends on another program, and is left out"
+
+    def on_threads(self, threads: int) -> Timing:
+        """The time with several threads. A loop lasts as long as the thread with the most trips."""
+        if threads == 1 or not self.timing.seconds:
+            return self.timing
+        trips, shares, calls = self.loops
+        saved = shares @ (1 - np.ceil(trips / threads) / trips)
+        dispatch = calls.sum() * (_DISPATCH_SECONDS + threads * _DISPATCH_SECONDS_PER_THREAD)
+        return self.timing.times(float(1 - saved + dispatch / self.timing.seconds))
 
 
-def check_memory(program: Program) -> None:
-    needed = sum(x.nbytes for x in (*program.parameters, program.result)) + program.arena_bytes()
-    if needed > usable_memory_bytes():
-        raise ResourceExhaustedError(
-            f"one of {program.replicas:,} replicas of {program.name} needs {needed:,} bytes, "
-            "which is more than this machine has to measure it in"
-        )
+def measure(replica: SingleReplica) -> Measurement:
+    """Times the runs of a replica. How the time divides is taken from the least disturbed."""
+    fastest: list[tuple[Run, Array, tuple[Array, Array]]] = []
 
-
-def measure(program: Program, arguments: Sequence[Array], seed: int) -> Measurement:
-    """Returns the median of several runs. Feeds, channels and Python callbacks give zeros."""
-    replica = _SingleReplica(program, arguments, seed)
-    deadline = time.monotonic() + _REPEAT_SECONDS
-    runs = [replica.run()]
-    is_long = time.monotonic() > deadline + 3 * _REPEAT_SECONDS  # so that cold caches hardly matter
-    while not is_long and len(runs) < _MAX_RUNS and (len(runs) < 3 or time.monotonic() < deadline):
-        runs.append(replica.run())
-    return sorted(runs, key=lambda run: run.seconds)[(len(runs) - 1) // 2]
-
-
-class _SingleReplica:
-    def __init__(self, program: Program, arguments: Sequence[Array], seed: int) -> None:
-        self._program, self._seed = program, seed
-        self._loaded = LoadedProgram(program)
-        self._fiber = Fiber(self._loaded, 0, aligned_bytes(program.arena_bytes()))
-        self._peers = {
-            number: _IdenticalPeers(site, self._loaded)
-            for number, site in enumerate(program.sites)
-            if site.entry is Entry.COLLECTIVE
-        }
-        packings = [Packing(x) for x in (Shape.tuple_of(*program.parameters), program.result)]
-        self._blocks = [aligned_bytes(packing.nbytes) for packing in packings]
-        for view, argument in zip(packings[0].views(self._blocks[0]), arguments, strict=True):
-            view[...] = argument
-        self._arguments, self._results = (
-            [block.ctypes.data + offset for offset in packing.offsets]
-            for block, packing in zip(self._blocks, packings)
-        )
-
-    def run(self) -> Measurement:
-        fiber, visits, outside = self._fiber, Counter[int](), 0.0
-        fiber.start(self._arguments, self._results, self._seed)
-        limit = threading.Timer(MAX_SECONDS, fiber.abort)
-        limit.start()
-        try:
-            while (number := fiber.resume()) != ENDED:
-                site = self._program.sites[number]
-                if site.entry is Entry.INFEED and visits[number] == MAX_INFEEDS:
-                    break
-                visits[number] += 1
-                if site.entry is Entry.COLLECTIVE:
-                    self._peers[number].fill(fiber)
-                else:
-                    outside += self._serve(site)
-        finally:
-            limit.cancel()
-        if number == ENDED and fiber.state.status != abi.OK:
+    def run() -> float:
+        if (made := replica.run()) is None:
             raise DeadlineExceededError(
-                f"one replica of {self._program.name} did not finish in {MAX_SECONDS:g} s; give it "
-                "arguments on which its loops end, or simulate fewer trips"
+                f"one replica of {replica.program.name} did not finish in {MAX_SECONDS:g} s; give "
+                "it arguments on which its loops end, or simulate fewer trips"
             )
-        return Measurement(fiber.busy_seconds + outside, visits, number != ENDED)
+        if not fastest or sum(made.bursts) < (1 - _STEADY) * sum(fastest[0][0].bursts):
+            fastest[:] = [(made, replica.loops.copy(), replica.kernel_totals())]
+        return made.seconds
 
-    def _serve(self, site: Site) -> float:
-        """Fills the results, and returns the seconds that count as compute."""
-        operands, results = self._fiber.arrays(site)
-        if site.entry is Entry.HOST_CALL and site.callback is None:
-            start = time.perf_counter()
-            if site.target != host_calls.ASSERT:  # it may fail on the zeros that stand for input
-                host_calls.serve(site, operands, results)
-            return time.perf_counter() - start
-        for result in results:
-            result[...] = 0
-        return 0.0
-
-
-class _IdenticalPeers:
-    """Gives replica 0 what it would get from peers like itself, so `psum(1)` still counts them."""
-
-    def __init__(self, site: Site, loaded: LoadedProgram) -> None:
-        self._site = site
-        self._size = next((len(group) for group in site.groups if 0 in group), 1)
-        self._combiners = [abi.Combine(loaded.symbol(name)) for name in site.combiners]
-
-    def fill(self, fiber: Fiber) -> None:
-        site, count = self._site, len(self._site.operands)
-        addresses = fiber.addresses(2 * count)
-        for number, shape in enumerate(site.results):
-            operand, result, nbytes = addresses[number], addresses[count + number], shape.nbytes
-            given = np.array(_at(operand, site.operands[number].nbytes))  # it may be the result too
-            if site.collective in (Collective.ALL_GATHER, Collective.ALL_TO_ALL):
-                blocks = np.ndarray((self._size, nbytes // self._size), "u1", _at(result, nbytes))
-                blocks[:] = _at(operand, nbytes // self._size)
-            else:
-                _at(result, nbytes)[:] = _at(operand, nbytes)
-            if site.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-                self._reduce_copies(self._combiners[number], result, given.ctypes.data, shape.size)
-
-    def _reduce_copies(
-        self, combine: Callable[..., None], total: int, one: int, elements: int
-    ) -> None:
-        """Makes one member's value the reduction of all of theirs, by doubling."""
-        for bit in f"{self._size:b}"[1:]:
-            combine(total, total, total, total, elements)
-            if bit == "1":
-                combine(total, total, total, one, elements)
-
-
-def _at(address: int, nbytes: int) -> memoryview:
-    return BYTES[address : address + nbytes]
+    limit = threading.Timer(MAX_SECONDS + _LONG_SECONDS, replica.fiber.abort)
+    limit.start()
+    try:
+        timing = time_until_steady(run)
+    finally:
+        limit.cancel()
+    [(best, table, (seconds, nbytes))] = fastest
+    whole, trips = sum(best.bursts) or 1, np.flatnonzero(table[1:, 1]) + 1
+    loops = np.array([trips, table[trips, 0] * cycle_seconds() / whole, table[trips, 1]])
+    shares = np.array(best.bursts) / whole, loops, seconds / max(whole, seconds.sum())
+    return Measurement(replica.program, timing, best.sites, *shares, nbytes, best.is_cut_short)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from compiler.errors import InvalidArgumentError, ReplicaError
@@ -12,9 +13,9 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
+from compiler.options import CompileOptions
 from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
-from compiler.runtime.program import Program
 from compiler.spmd.partition import partition
 from compiler.spmd.sharding import Sharding
 from compiler.validation import check_index
@@ -23,9 +24,11 @@ from replica.dispatch.compiled_function import Lowered
 from replica.faults import check_seed
 from replica.frontend.tracer.tracing import trace
 from replica.simulator.cluster.client import check_replicas, max_replicas
-from replica.simulator.predict.cost_model import CostModel
+from replica.simulator.predict.cost_model import CostModel, Feeds
+from replica.simulator.predict.display import format_bytes, format_seconds
 from replica.simulator.predict.forecast import Forecast
-from replica.simulator.predict.measurement import MAX_INFEEDS, Measurement, check_memory, measure
+from replica.simulator.predict.measurement import measure
+from replica.simulator.predict.single_replica import SingleReplica
 from replica.topology_files import TopologySource, load_topology
 from replica.training.program import ExternalStep
 from replica.trees import tree_leaves
@@ -37,7 +40,7 @@ def simulate(
     topology: TopologySource,
     replicas: int | Iterable[int] | None = None,
     axis_name: Hashable | None = None,
-    fed: Collection[int] = (),
+    fed: Collection[int] | None = None,
     seed: int = 0,
 ) -> Forecast:
     """Predicts how long one call of a program takes on each number of replicas.
@@ -51,7 +54,8 @@ def simulate(
         replicas: The counts. By default, the program's own, or else the powers of two that fit.
         axis_name: The name by which a JAX function's collectives refer to the replicas.
         fed: The positions of the arguments that the client streams for each call, as `run_steps`
-            streams the batch. A replica can have to wait for these, and for its feeds.
+            streams the batch. By default they are the batch and the mask of a step of `(state,
+            batch, mask)`; for any other program, a note gives what streaming would cost.
         seed: Decides the jitter, and the program's random numbers.
     """
     workload = _workload_of(program, arguments, axis_name, fed)
@@ -66,13 +70,48 @@ def forecast(
         notes.append(workload.why_fixed)
     for count in _counts(workload, topology, replicas):
         lowered = workload.lower(count)
-        program = compile_program(lowered.computation, replicas=count)
-        check_memory(program)
-        measured = measure(program, [*workload.arguments, *lowered.constants], seed % (1 << 64))
-        notes += _caveats(program, measured)
-        model = CostModel(topology, topology.place(count, count), seed)
-        predictions.append(model.predict(program, measured, workload.fed_bytes))
+        options = CompileOptions(trace=True)
+        program = compile_program(lowered.computation, replicas=count, options=options)
+        replica = SingleReplica(program, [*workload.arguments, *lowered.constants], seed)
+        model = CostModel(topology, measured := measure(replica), seed=seed)
+        notes += measured.caveats()
+        predictions.append(model.predict(_feeds(workload, model, program.result)))
+    if note := _note_on_input(workload, model, program.result, count):
+        notes.append(note)
     return Forecast(tuple(predictions), tuple(dict.fromkeys(notes)))
+
+
+def _feeds(workload: Workload, model: CostModel, result: Shape) -> Feeds:
+    sent, received = map(model.queued_bytes, (Entry.INFEED, Entry.OUTFEED))
+    if workload.state_bytes is not None:
+        received += max(0, result.nbytes - workload.state_bytes)
+    return Feeds(sent + (workload.fed_bytes or 0), received)
+
+
+def _note_on_input(workload: Workload, model: CostModel, result: Shape, count: int) -> str:
+    """Says what was assumed of the input, unless the user has said."""
+    if workload.state_bytes is not None:
+        size = format_bytes(workload.fed_bytes or 0)
+        return (
+            f"the client streams each replica's batch and mask ({size}) and its outputs; give "
+            "fed=[] if they stay on the workers. Reading the batches is left out, and "
+            "replica.plan measures it"
+        )
+    unfed = _unreturned_bytes(workload.arguments, result)
+    if workload.fed_bytes is not None or not unfed:
+        return ""
+    streamed = model.predict(_feeds(replace(workload, fed_bytes=unfed), model, result))
+    return (
+        f"no argument is counted as input; if the {format_bytes(unfed)} that a call does not "
+        f"return are streamed, it takes {format_seconds(streamed.seconds)} on {count:,} "
+        "replica(s). Name the streamed arguments with fed= or --fed"
+    )
+
+
+def _unreturned_bytes(arguments: Sequence[Array], result: Shape) -> int:
+    """The size of the arguments that no result could replace for the next call."""
+    returned = Counter(leaf.without_layout() for leaf in result.leaves())
+    return sum(x.nbytes for x in (Counter(map(shape_of, arguments)) - returned).elements())
 
 
 def _counts(workload: Workload, topology: Topology, given: int | Iterable[int] | None) -> list[int]:
@@ -91,39 +130,33 @@ def _counts(workload: Workload, topology: Topology, given: int | Iterable[int] |
     return counts
 
 
-def _caveats(program: Program, measured: Measurement) -> Iterable[str]:
-    if measured.is_cut_short:
-        yield f"{program.name} keeps reading its infeed; the times are for {MAX_INFEEDS:,} values"
-    for site in (program.sites[number] for number in measured.visits):
-        if site.entry in (Entry.SEND, Entry.RECEIVE) or site.callback is not None:
-            yield f"the time of {site.label} depends on another program, and is left out"
-
-
 @dataclass(frozen=True)
 class Workload:
     """A program and one replica's arguments.
 
     Attributes:
         lower: Gives the program for a number of replicas.
-        fed_bytes: How much of the arguments the client streams for each call.
+        fed_bytes: How much of the arguments the client streams for each call, if that is known.
+        state_bytes: The size of the state, if the program was taken for a step of `run_steps`.
         fixed_replicas: The only count that the program allows, if any. `why_fixed` and
             `how_to_vary` explain that to the user.
     """
 
     lower: Callable[[int], Lowered[Any]]
     arguments: Sequence[Array]
-    fed_bytes: int
+    fed_bytes: int | None
+    state_bytes: int | None = None
     fixed_replicas: int | None = None
     why_fixed: str = ""
     how_to_vary: str = ""
 
 
 def _workload_of(
-    program: Any, arguments: Sequence[Any], axis_name: Hashable | None, fed: Collection[int]
+    program: Any, arguments: Sequence[Any], axis_name: Hashable | None, fed: Collection[int] | None
 ) -> Workload:
-    if not isinstance(fed, Collection):
+    if not isinstance(fed, Collection | None):
         raise InvalidArgumentError(f"fed must be a list of argument numbers, got {fed!r}")
-    streamed = [arguments[check_index("each of fed", n, len(arguments))] for n in set(fed)]
+    streamed = [arguments[check_index("each of fed", n, len(arguments))] for n in set(fed or ())]
     if not (isinstance(program, Computation | ExternalStep) or callable(program)):
         raise InvalidArgumentError(
             f"simulate takes a function or a Computation, got {reprlib.repr(program)}"
@@ -135,16 +168,30 @@ def _workload_of(
 
         program = step(program, axis_name)
     flatten = program.flatten if isinstance(program, ExternalStep) else _flatten
-    arrays, fed_bytes = flatten(arguments), sum(array.nbytes for array in flatten(streamed))
+    arrays, state_bytes = flatten(arguments), None
+    fed_bytes = None if fed is None else _nbytes(flatten(streamed))
     if isinstance(program, Computation):
         return module_workload(program, arrays, fed_bytes)
+    if fed is None and len(arguments) == 3 and _is_batch(*map(flatten, arguments[1:])):
+        fed_bytes, state_bytes = _nbytes(flatten(arguments[1:])), _nbytes(flatten(arguments[0]))
 
     def lower(count: int) -> Lowered[Any]:
         if isinstance(program, ExternalStep):
             return program.lower(arguments, count)
         return _lower_numpy(program, arguments, count)
 
-    return Workload(lower, arrays, fed_bytes)
+    return Workload(lower, arrays, fed_bytes, state_bytes)
+
+
+def _is_batch(columns: Sequence[Array], masks: Sequence[Array]) -> bool:
+    """Whether these are a batch and its mask, as `run_steps` passes them."""
+    if not columns or len(masks) != 1 or masks[0].dtype != bool:
+        return False
+    return all(column.ndim and column.shape[:1] == masks[0].shape for column in columns)
+
+
+def _nbytes(arrays: Iterable[Array]) -> int:
+    return sum(array.nbytes for array in arrays)
 
 
 class _NotNumPyError(InvalidArgumentError, TypeError):
@@ -170,7 +217,9 @@ def _flatten(tree: Any) -> list[Array]:
     return [as_host_value(leaf) for leaf in tree_leaves(tree)]
 
 
-def module_workload(module: Computation, arrays: Sequence[Array], fed_bytes: int) -> Workload:
+def module_workload(
+    module: Computation, arrays: Sequence[Array], fed_bytes: int | None
+) -> Workload:
     """The workload of an HLO module, which may fix the replica count."""
 
     def lower(count: int) -> Lowered[None]:
@@ -192,4 +241,4 @@ def module_workload(module: Computation, arrays: Sequence[Array], fed_bytes: int
     else:
         cause, cure = "replica groups", "write replica_groups={} for all replicas"
     why = f"the {cause} of {module.name} fix the replica count at {made.replicas}"
-    return Workload(lower, arrays, fed_bytes, made.replicas, why, cure)
+    return Workload(lower, arrays, fed_bytes, None, made.replicas, why, cure)

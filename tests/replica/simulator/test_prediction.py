@@ -76,8 +76,54 @@ def test_peers_are_taken_to_hold_the_same_data(count):
 
 def test_streamed_arguments_can_starve_the_replicas():
     one, five = replica.simulate(np.sum, MEGABYTE, topology=WIRE, replicas=[1, 5], fed=[0])
-    assert (five.bound, five.seconds) == ("input", pytest.approx(4))
+    assert (five.bound, five.seconds) == ("input", pytest.approx(4 * 1514 / 1448 / 0.94, 0.01))
     assert five.efficiency < 0.01 and one.communication_seconds == 0
+
+
+def test_input_and_collectives_take_turns_on_the_clients_link():
+    def step(w, x, mask):
+        return replica.psum(w + x[0, 0]), None
+
+    arguments = step, MEGABYTE, MEGABYTE.reshape(500, 500), np.ones(500, bool)
+    [resident] = replica.simulate(*arguments, topology=WIRE, replicas=8, fed=[])
+    [streamed] = forecast = replica.simulate(*arguments, topology=WIRE, replicas=8)
+    assert (resident.bound, resident.input_wait_seconds) == ("bandwidth", 0)
+    assert (streamed.bound, "batch and mask" in forecast.notes[-1]) == ("input", True)
+    assert streamed.seconds - resident.seconds == pytest.approx(7 * 1514 / 1448 / 0.94, 0.01)
+
+
+def test_arguments_that_may_be_input_are_not_left_out_in_silence():
+    def notes(function):
+        return " ".join(replica.simulate(function, MEGABYTE, topology=WIRE, replicas=5).notes)
+
+    assert "976.6 KiB that a call does not return are streamed, it takes 4.4" in notes(np.sum)
+    assert "streamed" not in notes(replica.psum)
+
+
+def test_the_bound_is_the_resource_that_is_slow():
+    def predicted(function, topology):
+        return replica.simulate(function, MEGABYTE, topology=topology, replicas=4)[0]
+
+    fast = replace(WIRE, bandwidth="1TB/s")
+    assert predicted(replica.psum, replace(fast, message_time="1s")).bound == "messages"
+    assert predicted(replica.psum, replace(fast, latency="1s")).bound == "latency"
+    assert predicted(replica.psum, replace(fast, memory_bandwidth="1MB/s")).bound == "memory"
+
+
+def test_replicas_on_a_host_share_its_memory_bandwidth():
+    x = np.ones(10_000_000, np.float32)  # 80 MB to move, less what a cache holds
+    rates = {"memory_bandwidth": "1TB/s", "host_memory_bandwidth": "8MB/s"}
+    host = Topology(hosts=1, devices_per_host=8, **rates)
+    two, eight = replica.simulate(np.negative, x, topology=host, replicas=[2, 8])
+    assert (eight.bound, eight.seconds) == ("memory", pytest.approx(80, rel=0.1))
+    assert two.seconds == pytest.approx(eight.seconds / 4, rel=0.05)
+
+
+def test_every_figure_lies_in_its_range():
+    [prediction] = replica.simulate(replica.psum, MEGABYTE, topology=WIRE, replicas=4, fed=[0])
+    assert len(prediction.ranges) == 5
+    for name, (low, high) in prediction.ranges.items():
+        assert low <= getattr(prediction, name) <= high and low < high
 
 
 def test_a_prediction_agrees_with_the_simulated_cluster():
