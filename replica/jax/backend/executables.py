@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -64,8 +65,7 @@ class Executable:
 
     def _describe_signature(self, program: Program) -> None:
         module, answers, record = self.module, self._answers, self.record
-        # As in XLA, a donated argument that no result can replace stays valid.
-        aliases, donated = dict(program.aliases), {argument for _, argument in program.aliases}
+        aliases, donated = dict(program.aliases), _consumed_arguments(module, program)
         taken = [array_type(shape, answers) for shape in module.parameters]
         parameters = [Parameter(t.nbytes, t.order, n in donated) for n, t in enumerate(taken)]
         types = [array_type(shape, answers) for shape in module.results]
@@ -159,6 +159,18 @@ class InProcessExecutable(Executable):
                 raise type(error)(f"{site.label}: {error}") from None
             trace = "".join(traceback.format_exception(error)).rstrip()
             raise PjrtError(ErrorCode.INTERNAL, f"{site.label} failed: {trace}") from None
+
+
+def _consumed_arguments(module: CompiledModule, program: Program) -> set[int]:
+    """The donated arguments that a call deletes. As in XLA, each needs a result of its size."""
+    aliases = dict(program.aliases)
+    consumed = set(aliases.values())
+    spare = Counter(shape.nbytes for n, shape in enumerate(module.results) if n not in aliases)
+    for number in module.donated:
+        if number not in consumed and spare[nbytes := module.parameters[number].nbytes]:
+            spare[nbytes] -= 1
+            consumed.add(number)
+    return consumed
 
 
 def _memory_stats(program: Program, parameter_count: int) -> MemoryStats:

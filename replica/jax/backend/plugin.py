@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 # The threads that finish programs and start runs need the GIL for moments. By default a busy main
 # thread would keep it, and so keep them or the workers idle, for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
-_IMPORTING = "replica.jax.compilation.importing"
 
 
 class Plugin:
@@ -57,7 +56,7 @@ class Plugin:
         """
         new_reference(self)
         # A cache that lacks the library lacks the programs too, so they will need the compiler.
-        self._library = LIBRARY.load(lambda: _import("compiler.pipeline", _IMPORTING))
+        self._library = LIBRARY.load(_import_compiler)
         self._answers = Answers()
         self._devices, self._connect = Devices(device_count, _platform_version()), connect
         self._workers: Workers | None = None
@@ -96,8 +95,6 @@ class Plugin:
             with contextlib.suppress(ReplicaError):  # that program's own attempt will report it
                 self._connect()
 
-        # Both threads need these, and two that import one package at once can deadlock.
-        _import("compiler.text.parser", _IMPORTING)
         self._is_starting = True
         service_thread("replica-start", connect).start()
 
@@ -173,8 +170,8 @@ class Plugin:
 
 
 @collector_paused()
-def _import(*modules: str) -> None:
-    for module in modules:
+def _import_compiler() -> None:
+    for module in "compiler.pipeline", "replica.jax.compilation.importing":
         importlib.import_module(module)
 
 

@@ -8,11 +8,11 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from dataclasses import replace
 from typing import Any, cast
 
 from compiler.options import CompileOptions
 from compiler.runtime.program import Program
-from compiler.spmd.partition import python_calls
 from replica.client.core import ClientCore
 from replica.client.devices.allocator import Block
 from replica.dispatch.on_cluster import ClusterFunction
@@ -41,15 +41,15 @@ class ClusterExecutable(Executable):
         super().__init__(module, options, devices)
         # JAX gives the same callbacks with each run, and the workers are told of them only once.
         self._running: list[Sequence[Callable[..., object]]] = []
-        calls = python_calls(module.computation) if self.record.has_callbacks else {}
-        self._workers, self._callback_count = workers, 1 + max(calls, default=-1)
+        self._workers = workers
         # jaxlib would make a ValueError of a pure function's error, even if a worker was lost.
-        self.record.fails_at_call &= any(x["custom_call_has_side_effect"] for x in calls.values())
+        self.record.fails_at_call &= module.has_impure_callbacks
         self.results_start = 8 * len(module.parameters)  # in a run's slots, and in its blocks
         self.result_count = len(module.results)
 
     def _load(self, program: Program) -> None:
-        module, numbers = self.module, range(self._callback_count)
+        called = (site.callback for site in program.sites if site.callback is not None)
+        module, numbers = self.module, range(1 + max(called, default=-1))
         lowered = module.lowered([functools.partial(_call_back, self._running, n) for n in numbers])
         client, options = self._workers().client, CompileOptions(donate=module.donated)
         self.function = ClusterFunction(lowered, client, options, None, module.devices, program)
@@ -87,9 +87,8 @@ class Workers:
         """The module with code for this cluster, whose own may be unlike this host's."""
         options, target = CompileOptions(donate=module.donated), self.client.cluster.target
         count = len(module.devices)
-        return module.with_program(
-            self.client.loader.generate(module.computation, None, options, target, count)
-        )
+        program = self.client.loader.generate(module.computation, None, options, target, count)
+        return replace(module, program=program)
 
     def place_arguments(self, run: Run) -> None:
         self.shards.place_arguments(run, _executable_at(run.executable).function)

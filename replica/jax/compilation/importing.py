@@ -39,11 +39,13 @@ class ImportedModule(NamedTuple):
     Attributes:
         constants: The shape of each, by its number in the artifact.
         ordered_callbacks: The indices of those that take and return a token first.
+        has_impure_callbacks: Whether any callback has a side effect.
     """
 
     computation: Computation
     constants: dict[int, Shape]
     ordered_callbacks: tuple[int, ...]
+    has_impure_callbacks: bool
 
     @property
     def parameters(self) -> tuple[Shape, ...]:
@@ -95,7 +97,9 @@ def import_stablehlo(code: bytes, partitions: int = 1) -> ImportedModule:
 def _imported(module: Computation) -> ImportedModule:
     calls, lifting = python_calls(module).items() if module.has_effect else (), _Lifting(module)
     ordered = (index for index, x in calls if x.operands and x.operands[0].shape.is_token)
-    return ImportedModule(lifting.with_parameters(module), lifting.needs(module), (*ordered,))
+    is_impure = any(x["custom_call_has_side_effect"] for _, x in calls)
+    computation = lifting.with_parameters(module)
+    return ImportedModule(computation, lifting.needs(module), (*ordered,), is_impure)
 
 
 def _constant_number(x: Instruction) -> int | None:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 Callback = Callable[..., Any]
 
-_FORMAT = "replica-module-2"  # a new one is needed whenever the fields of `CompiledModule` change
+_FORMAT = "replica-module-3"  # a new one is needed whenever the fields of `CompiledModule` change
 # A process that cannot tell which sources it runs shares no code with another.
 _THIS_PROCESS = os.urandom(32)
 # These only name or group the memory of others.
@@ -68,6 +68,7 @@ class CompiledModule:
         source: The StableHLO artifact, or a serialized `HloModuleProto` if XLA has converted that.
             Neither has the large constants.
         ordered_callbacks: The indices of the callbacks that take and return a token.
+        has_impure_callbacks: Whether any callback has a side effect.
     """
 
     name: str
@@ -86,6 +87,7 @@ class CompiledModule:
     program: Program | None
     source: bytes
     ordered_callbacks: tuple[int, ...]
+    has_impure_callbacks: bool
 
     def __repr__(self) -> str:
         return f"<CompiledModule {self.name} on the devices {self.devices}>"
@@ -97,21 +99,14 @@ class CompiledModule:
         imported = (import_stablehlo if is_bytecode(self.source) else import_hlo)(self.source)
         return imported.flattened(self.replicas, self.partitions)
 
-    def with_program(self, program: Program | None) -> CompiledModule:
-        new = replace(self, program=program)
-        if len(self.devices) > 1 and "computation" in vars(self):  # which `lowered` will need
-            vars(new)["computation"] = self.computation
-        return new
-
     def lowered(self, callbacks: Sequence[Callback] = ()) -> Lowered[None]:
         """The module with one replica for each device. `adapt_callbacks` gives the callbacks."""
         count = len(self.devices)
         parameters = self._shardings(self.parameter_shardings, self.parameters)
         parameters += [Sharding.replicated(count)] * len(self.constants)
         results = self._shardings(self.result_shardings, self.results)
-        return Lowered(
-            self.computation, count, parameters, results, None, self.constants, callbacks
-        )
+        computation = _LazyComputation(self) if self.program else self.computation
+        return Lowered(computation, count, parameters, results, None, self.constants, callbacks)
 
     def _shardings(self, given: Sequence[bytes] | None, shapes: Sequence[Shape]) -> list[Sharding]:
         count = len(self.devices)
@@ -193,6 +188,16 @@ class CompiledModule:
                 f"{self.name} was compiled for {len(self.devices)} device(s), not {len(devices)}"
             )
         return replace(self, devices=devices)
+
+
+class _LazyComputation(Computation):
+    """A module's computation, parsed only if more than its name is read. Its code needs no more."""
+
+    def __init__(self, module: CompiledModule) -> None:
+        self.name, self._module = module.name, module
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._module.computation, attribute)
 
 
 def draft_for_host(module: CompiledModule, computation: Computation) -> Draft:

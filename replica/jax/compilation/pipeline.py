@@ -39,16 +39,16 @@ _CALLING_PYTHON = b"CustomSPMDPartitioning", b"InspectSharding"
 
 @dataclass(frozen=True)
 class _Entry:
-    """What the cache holds: a module with no constants, and which of the artifact's it takes."""
+    """What the cache holds: a module with no constants, and which of the artifact's it takes.
+
+    Attributes:
+        artifact: The one whose lines of source the program's sites name, if it has any sites.
+    """
 
     module: CompiledModule
     constant_numbers: tuple[int, ...]
     constant_shapes: tuple[Shape, ...]
-
-    @property
-    def names_lines(self) -> bool:
-        """Whether its errors can name lines of the user's code."""
-        return self.module.program is None or bool(self.module.program.sites)
+    artifact: bytes = b""
 
 
 class ModuleDraft(NamedTuple):
@@ -89,12 +89,12 @@ def draft_module(
         devices=build.devices,
         constants=tuple(x.array for x in constants),
     )
-    if compilation.computation and len(build.devices) > 1:  # `lowered` is about to need it
+    if compilation.computation and not outline.program:  # the cluster is about to compile it
         vars(outline)["computation"] = compilation.computation
 
     def finish() -> CompiledModule:
         program = compilation.finish(entry).module.program
-        return outline if program is outline.program else outline.with_program(program)
+        return outline if program is outline.program else replace(outline, program=program)
 
     return ModuleDraft(outline, finish)
 
@@ -146,10 +146,11 @@ class _Compilation:
             return entry
         with collector_paused():
             entry = self._translate(code) or self._convert(code)
+        program = entry.module.program
         if not any(target in code for target in _CALLING_PYTHON):
             shared_key = _shared_key(entry.module.fingerprint)
-            self._keys = [exact_key] if entry.names_lines else [exact_key, shared_key]
-        return entry
+            self._keys = [exact_key, shared_key] if program else [exact_key]
+        return replace(entry, artifact=code) if program and program.sites else entry
 
     def finish(self, entry: _Entry) -> _Entry:
         if self._draft:
@@ -157,6 +158,16 @@ class _Compilation:
         if self._keys:
             _store(self._cache, entry, *self._keys)
         return entry
+
+    def _find_elsewhere(self, fingerprint: str, code: bytes) -> _Entry | None:
+        """The entry of the same module at other lines of source, moved to those of this one."""
+        entry = _load(self._cache, _shared_key(fingerprint))
+        if not (entry and entry.artifact and entry.module.program):
+            return entry
+        from replica.jax.compilation.source_lines import with_moved_lines  # slow to load
+
+        program = with_moved_lines(entry.module.program, entry.artifact, code)
+        return replace(entry, module=replace(entry.module, program=program)) if program else None
 
     def _translate(self, code: bytes) -> _Entry | None:
         """The entry for a module that needs nothing of XLA, if this is one."""
@@ -170,7 +181,7 @@ class _Compilation:
         except UnreadableError:
             return None
         fingerprint = _digest(self._settings, imported.fingerprint.encode())
-        if entry := _load(self._cache, _shared_key(fingerprint)):
+        if entry := self._find_elsewhere(fingerprint, code):
             return replace(entry, module=replace(entry.module, source=code))
         counts = len(imported.parameters), len(imported.results)
         takes, gives = ([Placement()] * count for count in counts)
@@ -182,7 +193,7 @@ class _Compilation:
 
         with open_module(code) as module:
             fingerprint = _digest(self._settings, module.text.encode())
-            if entry := _load(self._cache, _shared_key(fingerprint)):
+            if entry := self._find_elsewhere(fingerprint, code):
                 anonymous = xla.without_metadata(entry.module.source)
                 return replace(entry, module=replace(entry.module, source=anonymous))
             imported = import_hlo(hlo := xla.to_hlo(module, self._options))
@@ -219,6 +230,7 @@ class _Compilation:
             program=None,
             source=source,
             ordered_callbacks=imported.ordered_callbacks,
+            has_impure_callbacks=imported.has_impure_callbacks,
         )
         if self._has_program:
             self._draft = draft_for_host(module, computation)

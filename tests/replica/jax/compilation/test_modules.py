@@ -170,21 +170,41 @@ def test_the_cache_serves_other_weights_devices_and_lines(monkeypatch, is_conver
 
 
 def test_a_process_whose_programs_are_cached_loads_no_parser_and_no_pass():
-    script = """import sys, jax.numpy as jnp
+    script = """import sys, jax, jax.numpy as jnp
+jax.config.update("jax_num_cpu_devices", 2)
 assert (jnp.arange(3) + 1).tolist() == [1, 2, 3]
+rows = jax.NamedSharding(jax.make_mesh((2,), ("i",)), jax.P("i"))
+assert jax.device_put(jnp.arange(4), rows).sum() == 6
 print(any(name.startswith(("compiler.text", "compiler.passes")) for name in sys.modules))"""
     command, environment = [sys.executable, "-c", script], os.environ | {"JAX_PLATFORMS": "replica"}
     runs = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
     assert runs == ["True\n", "False\n"]
 
 
-def test_the_same_program_on_another_line_names_its_own():
-    modules = [
-        build(lambda x: jax.debug.callback(print, x), X),
-        build(lambda x: jax.debug.callback(print, x), X),
-    ]
-    first, second = (int(m.program.sites[0].label.rpartition(":")[2][:-1]) for m in modules)
-    assert second == first + 1
+def lines_of_sites(source, **options):
+    """Compiles the function `f` of a file, and gives the line that each of its sites names."""
+    exec(compile(source, "edited.py", "exec"), names := {"jax": jax})
+    lowering = lower(names["f"], X, **options)
+    module = pipeline.draft_module(lowering.code, lowering.options(), for_workers=True).finish()
+    return [site.label.rpartition("edited.py:")[2][:-1] for site in module.program.sites]
+
+
+PRINTS = "def f(x):\n jax.debug.callback(print, x){}jax.debug.callback(print, -x)"
+
+
+def test_a_program_whose_lines_have_moved_names_them_and_is_not_compiled_again(monkeypatch):
+    total = "def f(x):{} return x.sum()"
+    assert lines_of_sites(PRINTS.format("\n ")) == ["2", "3"]
+    assert lines_of_sites(total.format(""), in_shardings=ROWS) == ["1"]
+    forbid_compiling(monkeypatch)
+    for gap in 3, 1, 2:
+        assert lines_of_sites(PRINTS.format("\n " * gap)) == ["2", str(2 + gap)]
+        assert lines_of_sites(total.format("\n" * gap), in_shardings=ROWS) == [str(1 + gap)]
+
+
+def test_a_program_with_a_line_that_was_split_names_both_parts():
+    assert lines_of_sites(PRINTS.format("; ")) == ["2", "2"]
+    assert lines_of_sites(PRINTS.format("\n ")) == ["2", "3"]
 
 
 def test_shardings_propagate_through_uneven_shapes():

@@ -87,6 +87,13 @@ def test_donating_some_shards_of_an_array_leaves_the_others():
     assert_array_equal(third + 0, X[6:9] * 2)
 
 
+def test_a_donated_array_is_deleted_if_a_result_has_its_size_in_another_shape():
+    first, second = (put(X, mesh_of(0, 1), "d") + n for n in range(2))
+    flatten = jax.jit(lambda x, y: (x + y).ravel(), donate_argnums=(0, 1))
+    assert_array_equal(flatten(first, second), 2 * X.ravel() + 1)
+    assert (first.is_deleted(), second.is_deleted()) == (True, False)
+
+
 def test_a_donated_array_is_overwritten_on_its_workers_unless_it_is_viewed():
     step, start = jax.jit(lambda x: x + 1, donate_argnums=0), np.tile(X, 200)
     x = step(put(start, mesh_of(2, 0), "d")).block_until_ready()
