@@ -3,10 +3,8 @@
 The rows are cut into strata, which are consecutive runs of blocks. Each epoch shuffles the strata,
 and the blocks in each. A window is a run of steps, and takes the next rows of every stratum in
 proportion, so it is a fair sample even of sorted data, and each stratum is read sequentially.
-
-A window's rows, stratum after stratum, are cut into one lane for each slot of the batch, and each
-lane is shuffled over the window's steps. A replica has consecutive slots, and so needs only its own
-part of the strata, whatever the number of replicas.
+Its rows are then shuffled in such a way that a replica needs only its own part of the strata,
+whatever the number of replicas.
 
 Checkpoints count on this order, and so on the constants here.
 """
@@ -15,44 +13,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from compiler.hlo.types import Array
-from replica.data.columns import PADDING
+from replica.data.windows import Extent, InputOrderPart, ShuffledPart, WindowPart, cut
 
 _STRATA = 32  # or more, in proportion, for a window larger than the largest default
 _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 32 << 20, 128 << 20
+_WINDOW_ROWS = 1 << 17  # within those limits; each column of each stratum costs a few calls
 _UNSHUFFLED_WINDOW_BYTES = 8 << 20
-_ROW_NUMBER_BYTES = 8
+_ROW_NUMBER_BYTES = 8  # which the client holds to put outputs in input order
 
 
 def random_state(*seeds: int) -> np.random.RandomState:
     """NumPy promises that these two classes never change what they draw."""
     return np.random.RandomState(np.random.PCG64(seeds))
-
-
-class Extent(NamedTuple):
-    """Consecutive rows of one block, by their numbers in input order."""
-
-    stratum: int
-    start: int
-    stop: int
-
-
-@dataclass(frozen=True)
-class WindowPart:
-    """The rows that fill some slots of each batch of a window.
-
-    Attributes:
-        places: For each row of the extents in turn, its step in the window times the width plus
-            its slot, or -1 if it is for another slot.
-    """
-
-    extents: list[Extent]
-    places: Array
 
 
 class BlockOrder:
@@ -74,19 +50,19 @@ class BlockOrder:
         self.rows, self.batch_size, self.seed = int(self.block_starts[-1]), batch_size, seed
         self._full_steps = self.rows // batch_size
         row_bytes += _ROW_NUMBER_BYTES
-        self.window_bytes = window_bytes or self._default_window(self.rows * row_bytes)
+        self.window_bytes = window_bytes or self._default_window(row_bytes)
         windows = -(-self.rows * row_bytes // self.window_bytes)
         self.windows = max(1, min(windows, self._full_steps))
         self._last_layout: tuple[int, _Layout] | None = None
         self._last_rows: tuple[tuple[int, int], Array] | None = None
 
-    def _default_window(self, total_bytes: int) -> int:
+    def _default_window(self, row_bytes: int) -> int:
         if self.seed is None:
             return _UNSHUFFLED_WINDOW_BYTES
-        blocks = max(1, len(self.block_starts) - 1)
+        blocks, total_bytes = len(self.block_starts) - 1, self.rows * row_bytes
         if 3 * blocks <= _STRATA and total_bytes <= 2 * _MOST_WINDOW_BYTES:
             return max(1, total_bytes)  # or strata would begin inside blocks, which is slow
-        return min(max(_STRATA * total_bytes // blocks, _LEAST_WINDOW_BYTES), _MOST_WINDOW_BYTES)
+        return min(max(_WINDOW_ROWS * row_bytes, _LEAST_WINDOW_BYTES), _MOST_WINDOW_BYTES)
 
     def window_of(self, step: int) -> int:
         """The window that holds a step of an epoch."""
@@ -105,15 +81,11 @@ class BlockOrder:
         """What a window puts in some slots. Any that lie past the batch's end stay empty."""
         start, stop = self._rows_before(window), self._rows_before(window + 1)
         if self.seed is None:
-            places = np.full((len(self.steps_of(window)), self.batch_size), -1)
-            own = places[:, slots.start : slots.stop]
-            own[:] = np.arange(len(own) * len(slots)).reshape(len(own), -1)[:, : own.shape[1]]
-            spans = _cut(self.block_starts, start, stop)
-            return WindowPart(
-                [Extent(0, a, b) for _, a, b in spans], places.ravel()[: stop - start]
-            )
+            extents = [Extent(0, a, b) for _, a, b in cut(self.block_starts, start, stop)]
+            return InputOrderPart(extents, self.batch_size, slots)
         extents = self._layout(epoch).extents(start, stop)
-        return _deal(extents, self.batch_size, slots, random_state(self.seed, epoch, window + 1))
+        random = random_state(self.seed, epoch, window + 1)
+        return ShuffledPart(extents, self.batch_size, slots, random)
 
     def input_rows(self, epoch: int, start: int, stop: int) -> Array:
         """The numbers in input order of the rows from `start` to `stop` of an epoch's order."""
@@ -129,9 +101,12 @@ class BlockOrder:
     def _window_rows(self, epoch: int, window: int) -> Array:
         if (last := self._last_rows) is None or last[0] != (epoch, window):
             part = self.part(epoch, window, range(self.batch_size))
-            rows = np.full(len(part.places), PADDING)
-            rows[part.places] = np.concatenate([np.arange(x.start, x.stop) for x in part.extents])
-            last = self._last_rows = (epoch, window), rows
+            rows = np.empty((len(self.steps_of(window)), self.batch_size), int)
+            part.place(rows, [np.arange(x.start, x.stop) for x in part.extents])
+            last = self._last_rows = (
+                (epoch, window),
+                rows.ravel()[: self.rows - self._rows_before(window)],
+            )
         return last[1]
 
     def _layout(self, epoch: int) -> _Layout:
@@ -182,49 +157,7 @@ class _Layout:
         extents, rows = [], self._stratum_edges[-1]
         for low, high in itertools.pairwise(self._stratum_edges):
             first, last = (low + high * n // rows - low * n // rows for n in (start, stop))
-            for number, a, b in _cut(self._edges, first, last):
+            for number, a, b in cut(self._edges, first, last):
                 shift = self._starts[number] - int(self._edges[number])
                 extents.append(Extent(self._strata[number], a + shift, b + shift))
         return extents
-
-
-def _cut(edges: Array, start: int, stop: int) -> list[tuple[int, int, int]]:
-    """Cuts a range at the edges. Each part comes after the number of the interval that it is in."""
-    if start >= stop:
-        return []
-    first, last = int(np.searchsorted(edges, start, "right")), np.searchsorted(edges, stop)
-    cuts = itertools.pairwise([start, *edges[first:last].tolist(), stop])
-    return [(number, a, b) for number, (a, b) in enumerate(cuts, first - 1)]
-
-
-def _deal(
-    extents: list[Extent], size: int, slots: range, random: np.random.RandomState
-) -> WindowPart:
-    """Cuts a window's rows into `size` lanes, and shuffles those that go to the given slots."""
-    edges = np.cumsum([0, *(x.stop - x.start for x in extents)])
-    steps, longer = divmod(int(edges[-1]), size)  # the first lanes have a row for a short batch
-    lanes = np.arange(size + 1)
-    starts = lanes * steps + np.minimum(lanes, longer)
-    # Lanes within one extent may change places, as that gives no replica more to decode.
-    inside = np.searchsorted(edges, starts[:-1], "right") + np.searchsorted(edges, starts[1:])
-    slot_of = np.lexsort((random.permutation(size), inside, lanes[:-1] >= longer)) - slots.start
-    is_own = (slot_of >= 0) & (slot_of < len(slots))
-    if not len(own := np.flatnonzero(is_own)):
-        return WindowPart([], np.zeros(0, int))
-    low, high = int(own[0]), int(own[-1]) + 1
-    places = np.empty(starts[high] - starts[low], int)
-    for length, first, last in (steps + 1, 0, longer), (steps, longer, size):
-        # One permutation of the steps serves all lanes, each of which begins at its own point.
-        order = np.tile(random.permutation(length) * len(slots), 2)
-        turns = random.randint(max(1, length), size=size)
-        if length and (first := max(first, low)) < (last := min(last, high)):
-            table = places[starts[first] - starts[low] : starts[last] - starts[low]]
-            table = table.reshape(last - first, length)
-            rotations = np.lib.stride_tricks.sliding_window_view(order, length)
-            np.add(rotations[turns[first:last]], slot_of[first:last, np.newaxis], out=table)
-            table[~is_own[first:last]] = -1
-    needed = []
-    for number, a, b in _cut(edges, int(starts[low]), int(starts[high])):
-        shift = extents[number].start - int(edges[number])
-        needed.append(Extent(extents[number].stratum, a + shift, b + shift))
-    return WindowPart(needed, places)

@@ -101,7 +101,7 @@ def _to_array(column: Any, row: Shape) -> Array:
         values: Array = column.to_numpy(zero_copy_only=False)
         return values
     length, *dims = (math.prod(row.dims),) if is_tensor else row.dims
-    if getattr(column.type, "list_size", None) != length:
+    if (size := getattr(column.type, "list_size", None)) is None:
         lengths = column.value_lengths().to_numpy()
         if (differs := lengths != length).any():
             raise RowError(
@@ -109,8 +109,12 @@ def _to_array(column: Any, row: Shape) -> Array:
                 f"has {lengths[differs.argmax()]:,} values, where the first row of the data has "
                 f"{length:,}; for rows of differing length, pass pad_to",
             )
+    # `flatten` does the same for lists of a fixed size, but takes as long as a small row group.
+    items = (
+        column.values.slice(column.offset * size, len(column) * size) if size else column.flatten()
+    )
     try:
-        values = _to_array(column.flatten(), row.with_dims(tuple(dims)))
+        values = _to_array(items, row.with_dims(tuple(dims)))
     except RowError as error:
         raise _outer_error(error, error.row // length) from None
     return values.reshape(len(column), *row.dims)

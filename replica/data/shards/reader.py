@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TypeAlias
@@ -12,19 +14,21 @@ from typing import TypeAlias
 import numpy as np
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from replica import machine
-from replica.data.order import Extent
 from replica.data.ragged import RowError
 from replica.data.shards.conversion import to_leaves
 from replica.data.shards.description import Block, Description, Field, Shard
 from replica.data.shards.formats import DECODERS
 from replica.data.shards.formats.decoder import Decoder, Piece
 from replica.data.shards.storage import Storage, is_local, public_name
+from replica.data.windows import Extent
 
 _PIECE_BYTES = 4 << 20
 _KEPT_DECODERS = 64  # each holds what it has parsed of its file, such as a footer
 _MOST_THREADS = 8
+_ALIGNMENT = 64
 
 _WindowKey: TypeAlias = tuple[int, int]  # an epoch, and a window of it
 
@@ -51,6 +55,8 @@ class ShardReader:
         counts = [len(shard.blocks) for shard in data.shards]
         self._first_blocks = np.cumsum([0, *counts])
         self._decoder = functools.lru_cache(_KEPT_DECODERS)(self._make_decoder)
+        most_steps = self._steps_per_epoch // self._order.windows + 2
+        self._buffers = _WindowBuffers(data.leaves, most_steps, width)
         self._cursors: dict[int, _Cursor] = {}  # by stratum
         self._windows: dict[_WindowKey, tuple[Future[list[Array]], threading.Event]] = {}
         if not all(is_local(shard.file.url) for shard in data.shards):
@@ -76,10 +82,15 @@ class ShardReader:
         self._want(wanted)
         leaves, steps = self._windows[epoch, window][0].result(), self._order.steps_of(window)
         stop = min(step + limit, steps.stop, self._steps_per_epoch)
+        own = slice(step - steps.start, stop - steps.start)
+        return self._counts(np.arange(step, stop)), *(leaf[own] for leaf in leaves)
+
+    def _counts(self, steps: Array) -> Array:
+        """How many of this replica's rows are real, at some steps of an epoch."""
         size = self._data.batch_size
-        rows = np.minimum(self._order.rows - np.arange(step, stop) * size, size)
-        counts = np.clip(rows - self._slots.start, 0, len(self._slots)).astype(np.int32)
-        return counts, *(leaf[step - steps.start : stop - steps.start] for leaf in leaves)
+        rows = np.minimum(self._order.rows - steps * size, size)
+        counts: Array = np.clip(rows - self._slots.start, 0, len(self._slots)).astype(np.int32)
+        return counts
 
     def close(self) -> None:
         """Stops reading ahead, and closes the files once the piece under way is decoded."""
@@ -97,44 +108,33 @@ class ShardReader:
 
     def _load(self, epoch: int, window: int, cancelled: threading.Event) -> list[Array]:
         """A window's leaves, indexed by step and slot."""
-        part, width = self._order.part(epoch, window, self._slots), len(self._slots)
-        steps = len(self._order.steps_of(window))
-        # The row after the last takes those that are for other replicas.
-        leaves = [np.zeros((steps * width + 1, *x.dims), x.dtype) for x in self._data.leaves]
-        jobs, done = [], 0
-        for _, group in itertools.groupby(part.extents, lambda extent: extent.stratum):
-            extents = list(group)
-            rows = sum(extent.stop - extent.start for extent in extents)
-            jobs.append((extents, part.places[done : done + rows]))
-            done += rows
+        part, steps = self._order.part(epoch, window, self._slots), self._order.steps_of(window)
+        strata = [[*x] for _, x in itertools.groupby(part.extents, lambda extent: extent.stratum)]
         for stratum in self._cursors.keys() - {extent.stratum for extent in part.extents}:
             del self._cursors[stratum]
 
-        def fill(job: tuple[list[Extent], Array]) -> None:
-            extents, places = job
-            for arrays in itertools.chain.from_iterable(map(self._decode, extents)):
-                if cancelled.is_set():
-                    raise CancelledError
-                own, places = np.split(places, [len(arrays[0])])
-                for leaf, array in zip(leaves, arrays):
-                    _scatter(leaf, own, array)
+        def decode(extents: list[Extent]) -> list[list[Array]]:
+            return [piece for extent in extents for piece in self._decode(extent, cancelled)]
 
         try:
-            if self._threads == 1:
-                list(map(fill, jobs))
-            else:
-                with ThreadPoolExecutor(self._threads, "replica-decode") as pool:
-                    list(pool.map(fill, jobs))
+            with ThreadPoolExecutor(self._threads, "replica-decode") as pool:
+                run = pool.map if self._threads > 1 else map
+                pieces = [piece for found in run(decode, strata) for piece in found]
+                leaves = self._buffers.allocate(len(steps))
+                list(run(part.place, leaves, zip(*pieces)))
         except BaseException:
             self._cursors.clear()
             raise
-        return [leaf[:-1].reshape(steps, width, *leaf.shape[1:]) for leaf in leaves]
+        most, last = self._counts(np.array([steps[0], steps[-1]]))
+        for leaf in leaves:
+            leaf[:, most:] = leaf[-1, last:] = np.zeros((), leaf.dtype)
+        return leaves
 
-    def _decode(self, extent: Extent) -> Iterator[list[Array]]:
+    def _decode(self, extent: Extent, cancelled: threading.Event) -> Iterator[list[Array]]:
         cursor = self._cursors.get(extent.stratum)
         if cursor is None or not cursor.can_reach(extent.start):
             cursor = self._cursors[extent.stratum] = self._open(extent.start)
-        yield from cursor.read(extent.start, extent.stop)
+        yield from cursor.read(extent.start, extent.stop, cancelled)
         if not cursor.can_reach(extent.stop):
             del self._cursors[extent.stratum]
 
@@ -159,12 +159,24 @@ class ShardReader:
         return DECODERS[shard.format](self._storage, shard.file, shard.dialect)
 
 
-def _scatter(target: Array, places: Array, rows: Array) -> None:
-    """`target[places] = rows`, with each row moved as one element."""
-    if target.ndim > 1 and (nbytes := target[0].nbytes):
-        target = target.reshape(len(target), -1).view(f"V{nbytes}")[:, 0]
-        rows = np.ascontiguousarray(rows).reshape(len(rows), -1).view(f"V{nbytes}")[:, 0]
-    target[places] = rows
+class _WindowBuffers:
+    """Reuses the memory of a window once no view of it is left, as new pages are slow to get."""
+
+    def __init__(self, rows: Sequence[Shape], most_steps: int, width: int) -> None:
+        self._rows, self._width = rows, width
+        sizes = (-(-most_steps * width * row.nbytes // _ALIGNMENT) * _ALIGNMENT for row in rows)
+        self._offsets = [0, *itertools.accumulate(sizes)]
+        self._free = deque[Array](maxlen=1)
+
+    def allocate(self, steps: int) -> list[Array]:
+        """An array for each leaf, indexed by step and slot."""
+        memory = self._free.pop() if self._free else np.empty(self._offsets[-1], np.uint8)
+        base = np.frombuffer(memory.data, np.uint8)  # of every view, unlike a view of `memory`
+        weakref.finalize(base, self._free.append, memory)
+        return [
+            np.ndarray((steps, self._width, *row.dims), row.dtype, base, offset)
+            for row, offset in zip(self._rows, self._offsets)
+        ]
 
 
 class _Cursor:
@@ -192,10 +204,12 @@ class _Cursor:
     def can_reach(self, row: int) -> bool:
         return self._start <= row < self._end
 
-    def read(self, start: int, stop: int) -> Iterator[list[Array]]:
+    def read(self, start: int, stop: int, cancelled: threading.Event) -> Iterator[list[Array]]:
         """Yields the leaves of a range of rows, in parts."""
         while start < stop:
             while self._stop <= start:
+                if cancelled.is_set():
+                    raise CancelledError
                 self._advance()
             yield self._convert(start, min(stop, self._stop))
             start = self._stop

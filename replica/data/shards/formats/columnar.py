@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -11,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replica.data.shards.conversion import ColumnType, arrow_type
-from replica.data.shards.description import Block, Field
+from replica.data.shards.description import Block, Dialect, Field, File
 from replica.data.shards.formats.decoder import Contents, Decoder, Piece
+from replica.data.shards.storage import Storage
 
 _BUFFER_BYTES = 256 << 10  # for each column of a row group that is decoded in pieces
 _ARROW_FILE = b"ARROW1"
@@ -27,13 +27,13 @@ class ParquetDecoder(Decoder):
 
     suffixes, magic = (".parquet", ".parq", ".pq"), (b"PAR1",)
 
-    @functools.cached_property
-    def _metadata(self) -> Any:
-        with self._storage.open(self._file) as stream:
-            return pq.read_metadata(stream)
+    def __init__(self, storage: Storage, file: File, dialect: Dialect | None = None) -> None:
+        super().__init__(storage, file, dialect)
+        self._metadata: Any = None
+        self._idle = deque[Any](maxlen=1)  # opening costs as much as decoding a small row group
 
     def survey(self, columns: Sequence[str] | None, decimal: str | None) -> Contents:
-        metadata = self._metadata
+        metadata = self._open(0).metadata
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         types, values = _types(metadata.schema.to_arrow_schema()), Counter[str]()
         lists = [name for name, type in types if None in type.dims]
@@ -46,16 +46,29 @@ class ParquetDecoder(Decoder):
 
     def read(self, block: Block, fields: Sequence[Field], rows: int) -> Generator[Piece]:
         names = [field.name for field in fields]
-        with self._storage.open(self._file) as stream:
-            file = pq.ParquetFile(
-                stream,
-                metadata=self._metadata,
-                buffer_size=_BUFFER_BYTES if block.rows > rows else 0,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+        if block.rows > rows:
+            file = self._open(_BUFFER_BYTES)
             for batch in file.iter_batches(rows, [block.start], names, use_threads=False):
                 yield [batch.column(name) for name in names]
+            return
+        try:
+            file = self._idle.pop()
+        except IndexError:
+            file = self._open(0)
+        table = file.read_row_group(block.start, names, use_threads=False)
+        self._idle.append(file)
+        yield [table.column(name) for name in names]
+
+    def _open(self, buffer_bytes: int) -> Any:
+        file = pq.ParquetFile(
+            self._storage.open(self._file),
+            metadata=self._metadata,
+            buffer_size=buffer_bytes,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        self._metadata = file.metadata
+        return file
 
 
 class ArrowDecoder(Decoder):

@@ -32,7 +32,7 @@ class Contents:
 
 
 class Decoder(abc.ABC):
-    """Decodes one file, from any number of threads. Only a `read` under way holds it open."""
+    """Decodes one file, from any number of threads."""
 
     suffixes: ClassVar[tuple[str, ...]]
     magic: ClassVar[tuple[bytes, ...]]
