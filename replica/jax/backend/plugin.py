@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 import compiler
 import replica
 from compiler.collector import collector_paused
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 # The threads that finish programs and start runs need the GIL for moments. By default a busy main
 # thread would keep it, and so keep them or the workers idle, for 5 ms each time.
 _SWITCH_SECONDS = 0.0002
+_MAX_RECYCLED_BYTES = 16 << 20
 
 
 class Plugin:
@@ -76,6 +79,7 @@ class Plugin:
         state.services = self._services()
         self.table = self._table()
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
+        _recycle_large_buffers()
         self._stream = Stream(lambda: self._workers.cancel_aborted() if self._workers else None)
 
     @property
@@ -173,6 +177,14 @@ class Plugin:
 def _import_compiler() -> None:
     for module in "compiler.pipeline", "replica.jax.compilation.importing":
         importlib.import_module(module)
+
+
+def _recycle_large_buffers() -> None:
+    """Has glibc reuse the pages of a call's arrays, as faulting them in costs more than a copy.
+
+    Once it has freed a block, it keeps smaller ones in its heap, and up to twice that much free.
+    """
+    np.empty(_MAX_RECYCLED_BYTES, np.uint8)
 
 
 def _platform_version() -> str:

@@ -1,4 +1,4 @@
-"""Lets a program serve a module that has moved in the user's files, as it does when they are edited.
+"""Lets a program serve a module that has moved, as it does when the user's files are edited.
 
 A program's sites name lines of source in their errors. Its code does not depend on those.
 """
