@@ -23,7 +23,7 @@ COMMANDS = {
     "simulate": ("replica simulate step.hlo --topology rack.toml --replicas 2,8,64 --json",),
     "keys": ("replica keys ~/cluster-keys",),
     "serve": ("replica serve --listen 10.0.0.1:7420 --keys ~/cluster-keys --replicas 8",),
-    "worker": ("replica worker --connect 10.0.0.1:7420 --keys ~/cluster-keys",),
+    "worker": ("replica worker --connect 10.0.0.1:7420 --keys ~/cluster-keys --devices 4",),
     "launch": ("mpirun -n 8 replica launch train.py", "srun replica launch train.py --epochs 3"),
 }
 

@@ -280,18 +280,21 @@ def serve(options: Namespace) -> None:
     """Coordinates workers from `replica worker`, for one client at a time. Ctrl-C or SIGTERM ends
     it, and its workers too."""
     from replica.coordinator.settings import checked_size
+    from replica.launchers.limits import check_descriptors
     from replica.launchers.remote.addresses import listening_address, load_keys
-    from replica.launchers.remote.server import Admission, CoordinatorServer, network_timing
+    from replica.launchers.remote.server import CoordinatorServer, network_timing
     from replica.protocol.messages import Failure
     from replica.topology_files import load_topology
     from transport.messages.sockets import Listener
 
     replicas, devices = checked_size(options.replicas, options.devices)
     topology = load_topology(options.topology) if options.topology is not None else None
-    admission = Admission(replicas, devices, topology)
+    if topology:
+        topology.check_room("workers", devices)
+    check_descriptors(devices, 2)  # its socket, and at worst an agent's
     timing, address = network_timing(), listening_address(options.listen)
     listener = Listener(address, load_keys(options.keys), timing.heartbeat_seconds)
-    server = CoordinatorServer(listener, admission, timing)
+    server = CoordinatorServer(listener, replicas, devices, topology)
     if options.log_level is None:
         logging.getLogger("replica.coordinator").setLevel(logging.INFO)  # who comes and goes
     endings = queue.SimpleQueue[object]()
@@ -307,7 +310,7 @@ def serve(options: Namespace) -> None:
 
 
 @_command(
-    "be one device of a cluster that is started by hand",
+    "offer devices to a cluster that is started by hand",
     _option(
         "--connect",
         metavar="ADDRESS",
@@ -315,19 +318,26 @@ def serve(options: Namespace) -> None:
         help="where `replica serve` listens (default: %(default)s, port 7420)",
     ),
     _KEYS,
-    _option("--threads", metavar="N", type=int, default=1, help="for its replica (default: 1)"),
+    _option(
+        "--devices",
+        metavar="N",
+        type=int,
+        help="run N workers as child processes, and more if another host is lost (default: be "
+        "one worker)",
+    ),
+    _option("--threads", metavar="N", type=int, default=1, help="for each replica (default: 1)"),
     _option(
         "--listen",
         metavar="ADDRESS",
         help="for workers on other hosts (default: a free port on the interface that leads to "
-        "the coordinator)",
+        "the coordinator); with --devices, each worker takes a port from this one on",
     ),
 )
-def worker(options: Namespace) -> None:
+def worker(options: Namespace) -> int | None:
     """Works for `replica serve` until that ends. If the coordinator gives it up, as after a cut
-    link, it starts afresh and joins again."""
+    link, it starts afresh and joins again. With --devices, workers that die are started again."""
     os.environ.update(ONE_BLAS_THREAD)  # before NumPy loads
-    from replica.coordinator.settings import checked_threads
+    from replica.coordinator.settings import checked_devices, checked_threads
     from replica.launchers.remote.addresses import dialing_address, load_keys, peer_address
     from replica.launchers.remote.worker import work_for
 
@@ -337,10 +347,19 @@ def worker(options: Namespace) -> None:
     if options.log_level:  # or they would follow the client's level once this worker has joined
         for name in "replica.worker", "replica.transport":
             logging.getLogger(name).setLevel(options.log_level.upper())
+    if options.devices is not None:
+        from replica.launchers.remote.agent import Agent
+
+        agent = Agent(coordinator, keys, checked_devices(options.devices), threads, listen)
+        signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
+        print(f"offering {options.devices} device(s) on {host_name()} to {coordinator}", flush=True)
+        agent.run()
+        return 128 + signal.SIGTERM if agent.is_terminating else None
     print(f"offering a device on {host_name()} to {coordinator}", flush=True)
     if work_for(coordinator, keys, threads, listen=listen):
         print("replica: the coordinator gave this worker up; joining again", file=sys.stderr)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])  # this ends any run
+    return None
 
 
 @_command(

@@ -9,6 +9,7 @@ from compiler.errors import InvalidArgumentError, ReplicaLostError
 from replica.coordinator import events
 from replica.coordinator.events import Action, Event
 from replica.coordinator.failure_detector import FailureDetector
+from replica.coordinator.hosts import HostPool, Locate, in_one_rack
 from replica.coordinator.membership import IDLE, Membership, WorkerRecord
 from replica.coordinator.restarts import WorkerStarter
 from replica.coordinator.scheduler import CANCELLED, Scheduler
@@ -29,29 +30,56 @@ class Coordinator:
     """The state machine that orders a client's runs, and watches and replaces its workers.
 
     A driver calls `handle` with each event, and with a `Tick` whenever `next_deadline` has come.
-    It starts the first workers itself. It must do the actions in order, and keep the order of the
-    messages to and from each peer; between peers, any delay or reordering is harmless.
+    It either starts the first workers itself, or reports offers and is told which to use. It must
+    do the actions in order, and keep the order of the messages to and from each peer; between
+    peers, any delay or reordering is harmless.
     """
 
     def __init__(
-        self, replicas: int, devices: int, timing: Timing | None = None, now: float = 0.0
+        self,
+        replicas: int,
+        devices: int,
+        timing: Timing | None = None,
+        now: float = 0.0,
+        locate: Locate = in_one_rack,
     ) -> None:
         self._own_timing = (timing or Timing()).for_cluster(devices)  # unless a client sets it
         self._members = Membership(replicas, devices, self._own_timing)
         self._programs: dict[int, Load] = {}  # by slot
         self._scheduler = Scheduler(self._members, self._programs)
         self._starter = WorkerStarter(self._members, now)
+        self._hosts = HostPool(self._members, self._programs, locate)
         self._failure_detector = FailureDetector(
-            self._members, self._scheduler, self._starter, self._end_relays, now
+            self._members, self._scheduler, self._starter, self._hosts, self._end_relays, now
         )
         self._relays: dict[int, _Relay] = {}  # by the request that the workers know
-        self._last_event_at = now
+        self._relayed = [dict[int, None]() for _ in range(devices)]  # those that each is to answer
+        self._last_event_at, self._has_client = now, False
         self._log_level = messages.SetLogLevel(logging.WARNING)
 
     @property
     def next_deadline(self) -> float:
-        parts = self._failure_detector, self._scheduler, self._starter
+        parts = self._failure_detector, self._scheduler, self._starter, self._hosts
         return min(part.next_deadline for part in parts)
+
+    @property
+    def timing(self) -> Timing:
+        return self._members.timing
+
+    @property
+    def hosts(self) -> list[str]:
+        """The hosts that have a worker."""
+        return sorted(self._members.by_host)
+
+    def shortage(self) -> str:
+        """Such as "has 1 of its 2 workers"; empty if every device has its worker."""
+        devices, joined = len(self._members.records), sum(map(len, self._members.by_host.values()))
+        if joined == devices:
+            return ""
+        if (offered := self._hosts.offered) >= devices or all(self._members.homes):
+            return f"is starting its workers, and has {joined} of {devices}"
+        obstacle = self._hosts.obstacle and f"; {self._hosts.obstacle}"
+        return f"has {max(joined, offered)} of its {devices} workers{obstacle}"
 
     def device_name(self, device: int) -> str:
         return self._members.name(device)
@@ -60,6 +88,7 @@ class Coordinator:
         self._discount_suspension(now)
         match event:
             case events.FromClient(message):
+                self._has_client = True
                 self._on_client_message(message, now)
             case events.FromWorker(device, message) if self._members.records[device].worker:
                 self._on_worker_message(device, message, now)
@@ -70,13 +99,22 @@ class Coordinator:
             case events.Busy(device, cpu_seconds):
                 self._members.records[device].note_busy(cpu_seconds, now)
                 self._starter.note_busy(device, now)
+            case events.OfferMade(offer):
+                self._hosts.add(offer, now)
+            case events.OfferEnded(name, reason):
+                self._failure_detector.on_offer_ended(name, reason, now)
             case events.ClientLeft():
                 self._forget_client(now)
             case events.Tick():
                 self._scheduler.fail_overdue(now)
                 self._failure_detector.on_tick(now)
                 for device, reason in self._starter.on_tick(now):
-                    self._scheduler.give_up(device, reason, now)
+                    obstacle = self._hosts.obstacle and f", and {self._hosts.obstacle}"
+                    self._scheduler.give_up(device, reason + obstacle, now)
+        if not self._has_client and isinstance(event, events.Tick):
+            self._spread(range(len(self._members.records)), "", now)
+        for device in self._hosts.advance(now):
+            self._starter.start_at_new_home(device, now)
         self._scheduler.advance()
         actions, self._members.actions = self._members.actions, []
         return actions
@@ -87,6 +125,11 @@ class Coordinator:
         if gap > 2 * self._members.timing.idle_probe_seconds:
             self._scheduler.postpone(gap)
             self._starter.postpone(gap)
+            self._hosts.postpone(gap)
+
+    def _spread(self, devices: range, hindrance: str, now: float) -> None:
+        for device in self._hosts.spread(devices, hindrance):
+            self._failure_detector.end_for_move(device, now)
 
     def _on_client_message(self, message: Message, now: float) -> None:
         handles, devices = range(len(self._scheduler.groups)), range(len(self._members.records))
@@ -100,9 +143,13 @@ class Coordinator:
                     self._scheduler.fail(job, failure or CANCELLED, now)
             case messages.Resume(run):
                 self._scheduler.resume(run)
-            case messages.AwaitWorkers(request, handle) if handle in handles:
+            case messages.AwaitWorkers(request, handle, lists_all) if handle in handles:
                 self._resume_waiting(handle, now)
-                self._scheduler.answer_when_ready(request, handle)
+                self._scheduler.answer_when_ready(request, handle, lists_all)
+            case messages.Spread(request, handle, hindrance) if handle in handles:
+                hindrance = hindrance or self._scheduler.hindrance_to_moving(handle)
+                self._spread(self._scheduler.groups[handle].devices, hindrance, now)
+                self._members.answer(request)
             case messages.Reset(request, handle, kept) if handle in handles:
                 self._resume_waiting(handle, now)
                 self._scheduler.reset(handle, kept, now)
@@ -151,6 +198,8 @@ class Coordinator:
         if devices:
             request = self._members.new_request()
             self._relays[request] = _Relay(message, devices)
+            for device in devices:
+                self._relayed[device][request] = None
             self._members.send_to_workers(devices, replace(message, request=request))
         elif isinstance(message, Load):
             self._members.answer(message.request)  # each gets it as it joins
@@ -163,8 +212,8 @@ class Coordinator:
             self._members.send_to_workers(self._holders(program), Unload(slot))
 
     def _holders(self, program: Load) -> set[int]:
-        replicas = self._members.assignment.replicas
-        return {device for device in self._members.present() if program.runs_on(device % replicas)}
+        replicas, members = self._members.assignment.replicas, set(program.members)
+        return {d for d in self._members.present() if not members or d % replicas in members}
 
     def _on_worker_message(self, device: int, message: Message, now: float) -> None:
         self._members.records[device].heard = True
@@ -188,19 +237,21 @@ class Coordinator:
     def _relay_back(self, device: int, answer: Succeeded | Failed) -> None:
         relay = self._relays[answer.request]
         relay.awaited.discard(device)
+        self._relayed[device].pop(answer.request, None)
         if isinstance(answer, Failed) and isinstance(relay.message, Load):
             self._unload(relay.message.slot)
         if isinstance(answer, Failed) or not relay.awaited:
             del self._relays[answer.request]
+            for other in relay.awaited:
+                del self._relayed[other][answer.request]
             self._members.send_to_client(replace(answer, request=relay.message.request))
 
     def _on_join(self, device: int, worker: WorkerInfo, now: float) -> None:
         members = self._members
         self._failure_detector.declare_dead(device, "was displaced by another", now)
-        members.records[device] = WorkerRecord(
-            worker, activity=IDLE, answered=True, stuck_since=now
-        )
-        self._scheduler.all_have_joined |= self._starter.note_joined(device)
+        record = WorkerRecord(worker, activity=IDLE, answered=True, stuck_since=now)
+        members.replace_record(device, record)
+        self._scheduler.note_joined(device, self._starter.note_joined(device))
         if members.handle_of(device) is None:  # a spare is never prepared
             self._starter.note_ready(device)
         members.send_to_workers([device], self._log_level)
@@ -212,13 +263,12 @@ class Coordinator:
 
     def _end_relays(self, device: int, failure: Failure) -> None:
         """Answers for a dead worker. A `Load` succeeds, as its replacement will get the program."""
-        for request, relay in list(self._relays.items()):
-            if device in relay.awaited:
-                is_load = isinstance(relay.message, Load)
-                answer = Succeeded(request) if is_load else Failed(request, failure)
-                self._relay_back(device, answer)
+        for request in list(self._relayed[device]):
+            is_load = isinstance(self._relays[request].message, Load)
+            self._relay_back(device, Succeeded(request) if is_load else Failed(request, failure))
 
     def _forget_client(self, now: float) -> None:
+        self._has_client = False
         self._scheduler.forget_client(now)
         self._set_timing(self._own_timing)
         spares = [d for d in self._members.present() if self._members.handle_of(d) is None]

@@ -41,6 +41,10 @@ class DeadlockDetector:
             for device in job.devices
             if (others := self._possible_releasers(job, device, now)) is not None
         }
+        for job in jobs:
+            for group in job.groups:
+                everybody = set(job.devices_in(group)) - self._finished_before[job]
+                waits_for[_any_device_of(group.handle)] = everybody
         stuck = deadlocked(waits_for)
         for job in jobs:
             if stuck.intersection(job.devices):
@@ -62,7 +66,7 @@ class DeadlockDetector:
         replica = device % replicas
         if activity.wait is Wait.COLLECTIVE:
             if activity.peer is None:
-                others = {d for d in job.devices if d // replicas == device // replicas}
+                others = {_any_device_of(device // replicas)}
             else:
                 others = {device - replica + activity.peer}
         else:
@@ -98,6 +102,11 @@ class DeadlockDetector:
             table = tabulate(self._members.assignment, activities)
             headline = f"{self._members.name(stalled[0])} has been waiting for {limit:g} s"
             self._members.log(logging.WARNING, headline + table)
+
+
+def _any_device_of(handle: int) -> int:
+    """A stand-in that waits for all of a handle's devices, so that each need not list the rest."""
+    return -1 - handle
 
 
 def deadlocked(waits_for: Mapping[int, Collection[int]]) -> set[int]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import zmq
@@ -16,9 +17,10 @@ from replica.coordinator.core import Coordinator
 from replica.coordinator.events import Action, Event
 from replica.protocol import codec
 from replica.protocol.link import Link
-from replica.protocol.messages import Failure, Hello, Message, Shutdown
+from replica.protocol.messages import Failure, Hello, Message, Shutdown, WorkerInfo
 from replica.thread_queues import PollableQueue
 from transport.messages.sockets import Listener
+from transport.messages.wire import Packet
 from transport.threads import service_thread
 
 _log = logging.getLogger("replica.coordinator")
@@ -30,10 +32,11 @@ class Launcher(Protocol):
     """Starts and ends workers. After `start`, only the driver's thread calls it."""
 
     def start(self, address: str) -> None:
-        """Starts a worker for each device, if it has not already, without waiting for any."""
+        """Starts the first workers or agents, if it has not already, without waiting for any."""
 
-    def admit(self, hello: Hello) -> Mapping[str, int]:
-        """The device of each worker, by name, that is now to join: this one, none or several."""
+    def admit(self, hello: Hello) -> int | None:
+        """The device of a worker that it has started."""
+        return None
 
     def spawn(self, device: int) -> None:
         """Starts a replacement, if it can. An error counts as a failed start."""
@@ -62,7 +65,8 @@ class CoordinatorDriver(Link):
         self.shares_memory = shares_memory
         self._core, self._listener, self._launcher = core, listener, launcher
         self._inbox: PollableQueue[Event | None] = PollableQueue()
-        self._waiting_workers: dict[str, tuple[bytes, Hello]] = {}  # by name
+        self._events = deque[Event]()  # an action can cause one, which must wait for the rest
+        self._encoded: tuple[Message, Packet] | None = None  # the last that was sent
         self._peers: dict[int, bytes] = {}  # by device
         self._devices: dict[bytes, int] = {}
         self._reassemblies: dict[bytes, codec.Reassembly] = {}  # for each worker
@@ -86,7 +90,16 @@ class CoordinatorDriver(Link):
         self._send_to_peer(peer, Shutdown())
 
     def _send_to_peer(self, peer: bytes, message: Message) -> None:
-        self._listener.send(peer, codec.encode(message))
+        self._listener.send(peer, self._encode(message))
+
+    def _encode(self, message: Message) -> Packet:
+        """Encodes a message only once, however many peers get it in a row."""
+        if self._encoded is None or self._encoded[0] is not message:
+            self._encoded = message, codec.encode(message)
+        return self._encoded[1]
+
+    def _all_peers(self) -> Iterator[bytes]:
+        return iter(self._devices)
 
     def _run(self) -> None:
         try:
@@ -98,7 +111,7 @@ class CoordinatorDriver(Link):
             self._deliver(Failure.of(error))
         finally:
             self._inbox.close()
-            for peer in (*self._devices, *(peer for peer, _ in self._waiting_workers.values())):
+            for peer in self._all_peers():
                 self._send_to_peer(peer, Shutdown())
             self._launcher.close()
             self._listener.close()
@@ -146,23 +159,30 @@ class CoordinatorDriver(Link):
                 self.on_unknown_peer(peer, message)
 
     def _admit(self, peer: bytes, hello: Hello) -> None:
-        self._waiting_workers[hello.name] = (peer, hello)
-        for name, device in self._launcher.admit(hello).items():
-            peer, admitted = self._waiting_workers.pop(name)
+        if (device := self._launcher.admit(hello)) is not None:
             self._forget(device)
-            self._peers[device], self._devices[peer] = peer, device
-            self._reassemblies[peer] = codec.Reassembly()
-            self._handle(events.Joined(device, admitted.worker))
+            self._join(device, peer, hello.worker)
+
+    def _join(self, device: int, peer: bytes, worker: WorkerInfo) -> None:
+        self._peers[device], self._devices[peer] = peer, device
+        self._reassemblies[peer] = codec.Reassembly()
+        self._handle(events.Joined(device, worker))
 
     def _forget(self, device: int) -> None:
         if (peer := self._peers.pop(device, None)) is not None:
             del self._devices[peer], self._reassemblies[peer]
 
     def _handle(self, event: Event) -> None:
-        if isinstance(event, events.Exited):
-            self._forget(event.device)
-        for action in self._core.handle(event, time.monotonic()):
-            self._perform(action)
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            if isinstance(event := self._events[0], events.Exited):
+                self._forget(event.device)
+            for action in self._core.handle(event, time.monotonic()):
+                self._perform(action)
+            self._events.popleft()
+        self._encoded = None  # which may hold megabytes
 
     def _perform(self, action: Action) -> None:
         match action:

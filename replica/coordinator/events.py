@@ -1,6 +1,6 @@
 """The events that go into the coordinator's core, and the actions that come out."""
 
-from replica.protocol.messages import Message, WorkerInfo
+from replica.protocol.messages import Message, Offer, WorkerInfo
 from transport.messages.wire import TypedMessage
 
 
@@ -44,6 +44,17 @@ class Busy(Event):
     cpu_seconds: float = 0.0  # that it has had in all
 
 
+class OfferMade(Event):
+    offer: Offer
+
+
+class OfferEnded(Event):
+    """An agent is gone, and its workers with it, or a worker that stood by has fallen silent."""
+
+    name: str
+    reason: str  # completes a sentence about each worker
+
+
 class Tick(Event):
     """Nothing happened, but `Coordinator.next_deadline` has come."""
 
@@ -71,6 +82,7 @@ class Spawn(Action):
     """Start a worker for a vacant device."""
 
     device: int
+    offer: str = ""  # the name of the one to use; none if the device has no home, or needs none
 
 
 class Log(Action):

@@ -1,8 +1,8 @@
 """Declares workers dead. This is the only place that does.
 
 A worker is dead when its process exits or its connection closes, when another takes its device,
-when it answers no heartbeat, or when it does not obey a stop in time. In the last two cases it is
-killed first, so a worker that is declared dead never acts again.
+when it answers no heartbeat, when it does not obey a stop in time, or when its agent has gone. In
+the last three cases it is killed first, so a worker that is declared dead never acts again.
 
 The heartbeat is a round of probes. Their answers also serve `GetStatus` and the deadlock detector.
 """
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from compiler.errors import ReplicaLostError
 from replica.coordinator.deadlock_detector import DeadlockDetector
 from replica.coordinator.events import Kill
+from replica.coordinator.hosts import HostPool
 from replica.coordinator.membership import Membership, WorkerRecord
 from replica.coordinator.restarts import WorkerStarter
 from replica.coordinator.scheduler import Scheduler
@@ -29,11 +30,12 @@ class FailureDetector:
         members: Membership,
         scheduler: Scheduler,
         starter: WorkerStarter,
+        hosts: HostPool,
         on_death: Callable[[int, Failure], None],
         now: float,
     ) -> None:
         self._members, self._scheduler, self._starter = members, scheduler, starter
-        self._on_death = on_death
+        self._hosts, self._on_death = hosts, on_death
         self._deadlocks = DeadlockDetector(members, scheduler)
         self._request = 0  # of the current round
         self._probed_at = self._client_heartbeat_at = now
@@ -51,25 +53,39 @@ class FailureDetector:
         interval = timing.busy_probe_seconds if is_busy else timing.idle_probe_seconds
         return self._probed_at + interval
 
-    def declare_dead(self, device: int, reason: str, now: float) -> None:
+    def declare_dead(
+        self, device: int, reason: str, now: float, level: int = logging.WARNING
+    ) -> None:
         """Fails all that depends on a device's worker, if it has one."""
         if (worker := self._members.records[device].worker) is None:
             return
         name = self._members.name(device)
         text = f"{name} was lost: its worker (pid {worker.pid} on {worker.host}) {reason}"
         failure = Failure.of(ReplicaLostError(text))
-        self._members.records[device] = WorkerRecord()
-        self._members.log(logging.WARNING, text)
+        self._members.replace_record(device, WorkerRecord())
+        self._members.log(level, text)
         if (handle := self._members.handle_of(device)) is not None:
-            self._starter.await_again(self._members.assignment.device_ordinals(handle), now)
+            if (group := self._scheduler.groups[handle]).given_up:
+                self._starter.await_again(group.devices, now)
             self._scheduler.on_worker_lost(handle, device, failure, now)
         self._on_death(device, failure)
 
     def on_exit(self, device: int, reason: str, now: float) -> None:
         """Replaces a worker that is gone, whether or not it had joined."""
         self.declare_dead(device, reason, now)
+        self._hosts.note_exit(device, now)
         if not self._starter.restart(device, reason, now):
             self._scheduler.give_up(device, f"cannot be started: it {reason}", now)
+
+    def on_offer_ended(self, name: str, reason: str, now: float) -> None:
+        for device in self._hosts.remove(name, now):
+            self._members.actions.append(Kill(device))
+            if self._members.records[device].worker:
+                self.on_exit(device, reason, now)
+
+    def end_for_move(self, device: int, now: float) -> None:
+        self._members.actions.append(Kill(device))
+        self.declare_dead(device, "was ended, to be moved to another host", now, logging.DEBUG)
 
     def on_tick(self, now: float) -> None:
         timing = self._members.timing
@@ -117,8 +133,7 @@ class FailureDetector:
             self._members.send_to_client(Heartbeat())
 
     def _end_round(self, now: float) -> None:
-        activities = tuple(record.known_activity for record in self._members.records)
         for request in self._status_requests:
-            self._members.answer(request, *activities)
+            self._members.answer(request, *(record.status for record in self._members.records))
         self._status_requests = []
         self._deadlocks.end_round(now)

@@ -62,12 +62,15 @@ class DeviceGroup:
     handle: int
     devices: range
     phase: Phase = Phase.STOPPED
-    epoch: int = 0  # how many workers it has lost
+    epoch: int = 0  # how often it has lost its data
+    is_lost: bool = False  # from a loss until it is READY, during which it has no more to lose
     last_loss: Failure | None = None
     given_up: Failure | None = None  # why no worker is to be expected
     job: Job | None = None
     queue: OrderedDict[Job, None] = field(default_factory=OrderedDict)  # a set, oldest first
-    ready_requests: list[int] = field(default_factory=list)  # requests that wait for READY
+    ending: list[Job] = field(default_factory=list)  # failed, and yet to stop; it is their first
+    # The requests that wait for READY, each with the devices whose workers its answer lists.
+    ready_requests: list[tuple[int, range]] = field(default_factory=list)
     pauses: set[int] = field(default_factory=set)  # the failed runs that await a `Resume`
     # While STOPPING or PREPARING.
     request: int = 0
@@ -146,7 +149,8 @@ class ChannelRouter:
         """Routes each of the job's channels, whichever of its two ends has started first."""
         for group, program in started.programs:
             self._senders |= dict.fromkeys(program.sends, group)
-        for group in groups:
+        has_channels = any(program.sends or program.receives for _, program in started.programs)
+        for group in groups if has_channels else ():
             for receiver, program in group.job.programs if group.job else ():
                 for channel in program.receives if receiver is group else ():
                     sender = self._senders.get(channel)
@@ -168,9 +172,14 @@ class ChannelRouter:
         for group, program in failed.programs:
             group.empty_channels |= between & {*program.sends, *program.receives}
 
+    def is_sender(self, group: DeviceGroup) -> bool:
+        return group in self._senders.values()
+
     def lose_sender(self, group: DeviceGroup, jobs: Iterable[Job]) -> list[Job]:
         """Forgets a group whose queues were lost, and returns the jobs that would wait for them."""
         sent = {channel for channel, sender in self._senders.items() if sender is group}
+        if not sent:
+            return []
         self._senders = {c: sender for c, sender in self._senders.items() if c not in sent}
         return [job for job in jobs if any(sent.intersection(p.receives) for _, p in job.programs)]
 

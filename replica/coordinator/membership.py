@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from placer.assignment import DeviceAssignment
 from replica.coordinator.events import Action, Log, ToClient, ToWorker
 from replica.coordinator.settings import Timing
 from replica.protocol import messages
 from replica.protocol.messages import Activity, DeviceState, Failure, Message, Wait, WorkerInfo
+from replica.protocol.roster import encode_neighbours
 
 VACANT = Activity(DeviceState.VACANT)
 SILENT = Activity(DeviceState.SILENT)
@@ -63,6 +64,10 @@ class WorkerRecord:
     def known_activity(self) -> Activity:
         return SILENT if self.worker and not self.answered else self.activity
 
+    @property
+    def status(self) -> Activity:
+        return replace(self.known_activity, host=self.worker.host) if self.worker else VACANT
+
 
 class Membership:
     """Every device's worker, and the outbox of actions that the current event has caused."""
@@ -71,12 +76,34 @@ class Membership:
         self.timing = timing
         self.assignment = DeviceAssignment(replicas, devices // replicas)
         self.records = [WorkerRecord() for _ in range(devices)]
+        self.homes = [""] * devices  # the name of the offer that each device has been given
+        self.vacancies = [replicas] * self.assignment.computations  # of each device handle
+        self.by_host: dict[str, dict[int, WorkerInfo]] = {}  # the workers, by device
+        self._neighbours: dict[str, bytes] = {}  # the same, encoded
         self.last_run = 0
         self.actions: list[Action] = []
         self._requests = itertools.count(1)
 
     def new_request(self) -> int:
         return next(self._requests)
+
+    def replace_record(self, device: int, record: WorkerRecord) -> None:
+        old, new, self.records[device] = self.records[device].worker, record.worker, record
+        if old:
+            self._neighbours.pop(old.host, None)
+            del self.by_host[old.host][device]
+            if not self.by_host[old.host]:
+                del self.by_host[old.host]
+        if new:
+            self._neighbours.pop(new.host, None)
+            self.by_host.setdefault(new.host, {})[device] = new
+        if (handle := self.handle_of(device)) is not None:
+            self.vacancies[handle] += (new is None) - (old is None)
+
+    def neighbours(self, host: str) -> bytes:
+        if host not in self._neighbours:
+            self._neighbours[host] = encode_neighbours(self.by_host[host])
+        return self._neighbours[host]
 
     def present(self, devices: Iterable[int] | None = None) -> set[int]:
         """Those of these devices, or of all, that have a worker."""
@@ -92,8 +119,8 @@ class Membership:
         spare = self.handle_of(device) is None
         return f"device {device}" if spare else self.assignment.describe(device)
 
-    def update(self, epoch: int = 0) -> messages.MembershipUpdate:
-        workers = tuple(record.worker for record in self.records)
+    def update(self, devices: Iterable[int], epoch: int) -> messages.MembershipUpdate:
+        workers = tuple(self.records[device].worker for device in devices)
         return messages.MembershipUpdate(self.assignment.replicas, workers, epoch, self.last_run)
 
     def send_to_workers(self, devices: Iterable[int], message: Message) -> None:

@@ -46,14 +46,7 @@ class WorkerStarter:
         self._failures = dict.fromkeys(devices, 0)  # in a row, of the devices that are not ready
         self._hangs = dict.fromkeys(devices, 0)  # each doubles the time that a start may take
         self._has_run: set[int] = set()
-
-    @property
-    def next_deadline(self) -> float:
-        deadlines = (
-            min(vacancy.awaited_until, vacancy.retry_at, self._hangs_at(device))
-            for device, vacancy in self._vacancies.items()
-        )
-        return min(deadlines, default=math.inf)
+        self.next_deadline = now + self._join_seconds  # or later; each tick finds the true one
 
     def note_busy(self, device: int, now: float) -> None:
         if vacancy := self._vacancies.get(device):
@@ -81,6 +74,7 @@ class WorkerStarter:
         backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failures - 1, 32), _MAX_BACKOFF_SECONDS)
         vacancy.alive_at, vacancy.retry_at = math.inf, now + backoff
         vacancy.last_failure = reason
+        self._note_deadline(device)
         has_run = device in self._has_run
         text = f"a new worker for {self._members.name(device)} {reason}; retrying in {backoff:g} s"
         self._members.log(logging.WARNING if has_run else logging.INFO, text)
@@ -89,12 +83,19 @@ class WorkerStarter:
         vacancy.awaited_until = math.inf
         return False
 
+    def start_at_new_home(self, device: int, now: float) -> None:
+        """Begins afresh, since what went wrong elsewhere says nothing of this host."""
+        self._vacancies[device] = self._new_vacancy(now)
+        self._failures[device] = self._hangs[device] = 0
+        self._spawn(device, now)
+
     def await_again(self, devices: Iterable[int], now: float) -> None:
         """Begins a new wait for those of these devices that are vacant."""
         for device in self._vacancies.keys() & devices:
             vacancy = self._vacancies[device]
             limit = _OVERDUE_SECONDS if vacancy.is_overdue else math.inf
             vacancy.awaited_until = now + min(self._join_seconds, limit)
+            self._note_deadline(device)
 
     def retry_now(self, devices: Iterable[int], now: float) -> None:
         """Begins a new series of attempts, without the back-off that the last one had reached."""
@@ -110,6 +111,7 @@ class WorkerStarter:
 
     def on_tick(self, now: float) -> Iterator[tuple[int, str]]:
         """Makes the attempts that are due, and yields each device that is overdue, with why."""
+        self.next_deadline = math.inf
         for device, vacancy in sorted(self._vacancies.items()):
             if now >= self._hangs_at(device):
                 self._hangs[device] += 1
@@ -121,6 +123,7 @@ class WorkerStarter:
                 vacancy.awaited_until, vacancy.is_overdue = math.inf, True
                 cause = vacancy.last_failure and f"; the last to fail {vacancy.last_failure}"
                 yield device, f"did not join within {self._join_seconds:g} s{cause}"
+            self._note_deadline(device)
 
     @property
     def _join_seconds(self) -> float:
@@ -133,7 +136,13 @@ class WorkerStarter:
         seconds = max(self._join_seconds, _LEAST_START_SECONDS)
         return self._vacancies[device].alive_at + seconds * (1 << self._hangs[device])
 
+    def _note_deadline(self, device: int) -> None:
+        vacancy = self._vacancies[device]
+        deadlines = vacancy.awaited_until, vacancy.retry_at, self._hangs_at(device)
+        self.next_deadline = min(self.next_deadline, *deadlines)
+
     def _spawn(self, device: int, now: float) -> None:
         vacancy = self._vacancies[device]
         vacancy.alive_at, vacancy.retry_at = now, math.inf
-        self._members.actions.append(Spawn(device))
+        self._note_deadline(device)
+        self._members.actions.append(Spawn(device, self._members.homes[device]))

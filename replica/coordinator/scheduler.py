@@ -17,6 +17,7 @@ from replica.coordinator.jobs import ChannelRouter, Deadlines, DeviceGroup, Job,
 from replica.coordinator.membership import SILENT, VACANT, Membership, tabulate
 from replica.protocol import messages
 from replica.protocol.messages import Activity, Failed, Failure, Load, Message, QueueName, Succeeded
+from replica.protocol.roster import Roster
 
 CANCELLED = Failure.of(errors.FailedPreconditionError("the run was cancelled"))
 _RESET = Failure.of(errors.FailedPreconditionError("the run was cancelled by reset_device()"))
@@ -32,15 +33,17 @@ class Scheduler:
         handles = range(members.assignment.computations)
         self.groups = [DeviceGroup(h, members.assignment.device_ordinals(h)) for h in handles]
         self.jobs: dict[int, Job] = {}  # by the client's request, oldest first
-        self._ending: list[Job] = []  # failed, and waiting for their workers to stop
+        self._changed: set[DeviceGroup] = set()  # the only ones that `advance` need look at
+        self._next_stop_deadline = math.inf  # none is earlier
+        self._paused: dict[int, list[DeviceGroup]] = {}  # by the failed run
         self._deadlines = Deadlines()
         self._channels = ChannelRouter(members)
-        self.all_have_joined = False  # at some time, though not necessarily now
+        self._all_have_joined = False  # at some time, though not necessarily now
+        self._awaits_the_start = True  # some call may be waiting for that
 
     @property
     def next_deadline(self) -> float:
-        stops = (group.stop_deadline for group in self.groups if group.phase is Phase.STOPPING)
-        return min((self._deadlines.earliest, *stops))
+        return min(self._deadlines.earliest, self._next_stop_deadline)
 
     def submit(self, run: messages.SubmitRun, now: float) -> None:
         groups = [self.groups[launch.handle] for launch in run.launches]
@@ -49,6 +52,7 @@ class Scheduler:
         programs = [(group, load) for group, load in zip(groups, loads) if load]
         job = self.jobs[run.request] = Job(run, groups, programs, deadline)
         self._deadlines.add(job)
+        self._changed.update(groups)
         for group in groups:
             group.queue[job] = None
         for group, launch in zip(groups, run.launches):
@@ -57,8 +61,24 @@ class Scheduler:
         if not job.failure and (refusal := self._channels.take_ends(job)):
             self.fail(job, refusal, now)
 
-    def answer_when_ready(self, request: int, handle: int) -> None:
-        self.groups[handle].ready_requests.append(request)
+    def answer_when_ready(self, request: int, handle: int, lists_all: bool = False) -> None:
+        self._changed.add(group := self.groups[handle])
+        devices = range(len(self._members.records)) if lists_all else group.devices
+        group.ready_requests.append((request, devices))
+
+    def note_joined(self, device: int, all_have_joined: bool) -> None:
+        if all_have_joined and not self._all_have_joined:
+            self._all_have_joined = True
+            self._changed.update(self.groups)
+        if (handle := self._members.handle_of(device)) is not None:
+            self._changed.add(self.groups[handle])
+
+    def hindrance_to_moving(self, handle: int) -> str:
+        """What, other than data, would be lost with a worker of a device handle."""
+        group = self.groups[handle]
+        if group.job or group.queue:
+            return "another run is using them"
+        return "they have sent on a channel" if self._channels.is_sender(group) else ""
 
     def reset(self, handle: int, kept: tuple[QueueName, ...], now: float) -> None:
         group = self.groups[handle]
@@ -66,22 +86,26 @@ class Scheduler:
         self._fail_all(group, _RESET, now)
 
     def resume(self, run: int) -> None:
-        for group in self.groups:
+        for group in self._paused.pop(run, ()):
             group.pauses.discard(run)
+            self._changed.add(group)
 
     def forget_client(self, now: float) -> None:
         for job in list(self.jobs.values()):
             job.run = replace(job.run, uses_queues=False)  # nobody would say `Resume`
             self.fail(job, _CLIENT_LEFT, now)
+        self._paused.clear()
         for group in self.groups:
             group.forget_client, group.pauses = True, set()
             self.reset(group.handle, (), now)
 
     def on_worker_lost(self, handle: int, device: int, failure: Failure, now: float) -> None:
         group = self.groups[handle]
-        group.epoch, group.last_loss, group.given_up = group.epoch + 1, failure, None
+        group.given_up = None
         group.awaited.discard(device)
-        self._members.send_to_client(messages.WorkerLost(handle, group.epoch, failure))
+        if not group.is_lost:
+            group.epoch, group.last_loss, group.is_lost = group.epoch + 1, failure, True
+            self._members.send_to_client(messages.WorkerLost(handle, group.epoch, failure))
         if group.job:
             group.job.interrupted.setdefault(device, VACANT)
         self._fail_all(group, failure, now)
@@ -92,21 +116,27 @@ class Scheduler:
         """Fails the calls that wait for a device's worker: all calls, until all have joined."""
         error = errors.ReplicaLostError(f"the worker of {self._members.name(device)} {reason}")
         handle, failure = self._members.handle_of(device), Failure.of(error)
-        for group in self.groups:
-            if group.handle == handle or not self.all_have_joined:
-                group.given_up = failure
-                for job in list(group.queue):
-                    self.fail(job, failure, now)
+        if self._all_have_joined:
+            groups = [] if handle is None else [self.groups[handle]]
+        else:
+            groups = self.groups if self._awaits_the_start else []
+            self._awaits_the_start = False
+        for group in groups:
+            group.given_up = failure
+            self._changed.add(group)
+            for job in list(group.queue):
+                self.fail(job, failure, now)
 
     def resume_waiting(self, handle: int) -> Iterable[int]:
         """Undoes `give_up` for a new call, and gives the devices that this call waits for."""
         group = self.groups[handle]
         if not group.given_up:
             return ()
-        group.given_up = None
+        group.given_up, self._awaits_the_start = None, True
+        self._changed.add(group)
         if group.phase is Phase.PREPARING:
             group.phase, group.request = Phase.STOPPED, 0
-        return group.devices if self.all_have_joined else range(len(self._members.records))
+        return group.devices if self._all_have_joined else range(len(self._members.records))
 
     def postpone(self, seconds: float) -> None:
         for group in self.groups:
@@ -127,7 +157,8 @@ class Scheduler:
             return
         job.failure = failure
         self._deadlines.discard(job)
-        self._ending.append(job)
+        job.groups[0].ending.append(job)
+        self._changed.update(job.groups)
         for group in job.groups:
             if group.job is job:
                 self._stop(group, now)
@@ -139,7 +170,7 @@ class Scheduler:
     def on_answer(self, device: int, answer: Succeeded | Failed, now: float) -> None:
         if (handle := self._members.handle_of(device)) is None:
             return
-        group = self.groups[handle]
+        self._changed.add(group := self.groups[handle])
         job = group.job
         if answer.request == group.request and isinstance(answer, Succeeded):
             group.awaited.discard(device)
@@ -168,17 +199,24 @@ class Scheduler:
                 if group.job:
                     group.job.interrupted |= dict.fromkeys(silent, SILENT)
                 late += silent
+        stops = (group.stop_deadline for group in self.groups if group.phase is Phase.STOPPING)
+        self._next_stop_deadline = min(stops, default=math.inf)
         return late
 
     def advance(self) -> None:
-        for group in self.groups:
+        changed, self._changed = self._changed, set()
+        changed.update(*(group.job.groups for group in changed if group.job))
+        groups = sorted(changed, key=lambda group: group.handle)
+        for group in groups:
             self._end_if_finished(group)
             self._recover(group)
-        for job in [job for job in self._ending if self._has_stopped(job)]:
-            self._ending.remove(job)
-            self._pause_after(job)
-            self._end(job, Failed(job.run.request, self._final_failure(job)))
-        for group in self.groups:
+        for group in groups:
+            stopped = dict.fromkeys(filter(self._has_stopped, group.ending))
+            group.ending = [job for job in group.ending if job not in stopped]
+            for job in stopped:
+                self._pause_after(job)
+                self._end(job, Failed(job.run.request, self._final_failure(job)))
+        for group in groups:
             self._answer_ready_requests(group)
             if (first := group.next_job) and all(g.next_job is first for g in first.groups):
                 self._start(first)
@@ -189,9 +227,11 @@ class Scheduler:
         self._stop(group, now)  # even with no job: the client may have launched one directly
 
     def _stop(self, group: DeviceGroup, now: float) -> None:
+        self._changed.add(group)
         if group.phase in (Phase.READY, Phase.RUNNING):
             self._begin_phase(group, Phase.STOPPING)
             group.stop_deadline = now + self._members.timing.stop_seconds
+            self._next_stop_deadline = min(self._next_stop_deadline, group.stop_deadline)
             for record in (self._members.records[device] for device in group.devices):
                 record.cpu_seconds_at_stop = record.cpu_seconds
             self._members.send_to_workers(group.devices, messages.StopRun(group.request))
@@ -212,26 +252,27 @@ class Scheduler:
     def _recover(self, group: DeviceGroup) -> None:
         if group.phase is Phase.PREPARING and not group.awaited:
             group.phase, group.empty_channels = Phase.READY, set()
-            group.empty_queues = group.forget_client = False
+            group.empty_queues = group.forget_client = group.is_lost = False
         # A channel may be emptied only when both its ends are at rest.
         partners = group.job.groups if group.job else [group]
         stopping = (partner for partner in partners if partner.phase is Phase.STOPPING)
         if group.phase is Phase.STOPPING and not any(partner.awaited for partner in stopping):
             group.phase = Phase.STOPPED
-        if group.phase is Phase.STOPPED and self.all_have_joined and self._has_all_workers(group):
+        has_all_workers = self._all_have_joined and not self._members.vacancies[group.handle]
+        if group.phase is Phase.STOPPED and has_all_workers:
             self._prepare(group)
-
-    def _has_all_workers(self, group: DeviceGroup) -> bool:
-        return all(self._members.records[device].worker for device in group.devices)
 
     def _prepare(self, group: DeviceGroup) -> None:
         self._begin_phase(group, Phase.PREPARING)
         group.given_up = None
-        update, channels = self._members.update(), tuple(sorted(group.empty_channels))
+        members = self._members
+        workers = [worker for device in group.devices if (worker := members.records[device].worker)]
+        roster, channels = Roster.of(workers).to_bytes(), tuple(sorted(group.empty_channels))
         emptying = (channels, group.empty_queues, group.forget_client, group.kept)
-        for device in group.devices:
-            prepare = messages.Prepare(group.request, device, update, *emptying)
-            self._members.send_to_workers([device], prepare)
+        for device, worker in zip(group.devices, workers):
+            neighbours = members.neighbours(worker.host)
+            prepare = messages.Prepare(group.request, device, roster, neighbours, *emptying)
+            members.send_to_workers([device], prepare)
 
     def _has_stopped(self, job: Job) -> bool:
         if job.start_request:
@@ -242,6 +283,7 @@ class Scheduler:
         """Holds later runs back while the client looks for values that this one left in queues."""
         run = failed.run
         if run.uses_queues and (failed.start_request or failed.is_promoted):
+            self._paused[run.request] = failed.groups
             for group in failed.groups:
                 group.pauses.add(run.request)
             self._members.send_to_client(messages.Paused(run.request))
@@ -271,11 +313,11 @@ class Scheduler:
     def _answer_ready_requests(self, group: DeviceGroup) -> None:
         is_ready = group.phase in (Phase.READY, Phase.RUNNING)
         while group.ready_requests and (group.given_up or is_ready):
-            request = group.ready_requests.pop(0)
+            request, devices = group.ready_requests.pop(0)
             if group.given_up:
                 self._members.refuse(request, group.given_up)
             else:
-                self._members.answer(request, self._members.update(group.epoch))
+                self._members.answer(request, self._members.update(devices, group.epoch))
 
     def _start(self, job: Job) -> None:
         job.start_request = self._members.new_request()

@@ -15,6 +15,7 @@ from transport.native.records import MAX_REPLICAS
 MAX_DEVICES = 1 << 16
 MAX_THREADS = 1024
 _PROBES_A_SECOND = 250
+_USE_THREADS = "; the limit is fixed, so give each replica more threads to use more cores"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Timing:
     heartbeat_seconds: float = 10.0  # of silence, before being killed
     stall_seconds: float = 60.0  # in one wait, before a warning
     join_seconds: float = 60.0  # of vacancy, before calls stop waiting for a worker
+    spare_seconds: float = 10.0  # for a spare to come, before a lost host's replicas are moved
+    gather_seconds: float = 10.0  # without a new host, before starting on too few devices
 
     def for_cluster(self, devices: int) -> Timing:
         """Probes a large cluster less often, as its answers would keep the coordinator busy."""
@@ -44,7 +47,7 @@ class Timing:
 def settings_in_environment() -> dict[str, float]:
     """The fields of `Timing` for which a variable is set."""
     settings = {}
-    for name in ("heartbeat_seconds", "stall_seconds", "join_seconds"):
+    for name in ("heartbeat_seconds", "stall_seconds", "join_seconds", "spare_seconds"):
         if text := os.environ.get(variable := f"REPLICA_{name.upper()}", "").strip():
             settings[name] = _seconds(variable, text)
     return settings
@@ -71,17 +74,21 @@ def checked_timeout(timeout: float | None) -> float | None:
 
 def checked_size(replicas: int, devices: int | None) -> tuple[int, int]:
     """Returns the numbers of replicas and devices. By default there is a device per replica."""
-    replicas = _at_most("replicas", replicas, MAX_REPLICAS)
-    devices = replicas if devices is None else _at_most("devices", devices, MAX_DEVICES)
+    replicas = _at_most("replicas", replicas, MAX_REPLICAS, _USE_THREADS)
+    devices = replicas if devices is None else checked_devices(devices)
     assign_devices(replicas, 1, devices)
     return replicas, devices
+
+
+def checked_devices(devices: int) -> int:
+    return _at_most("devices", devices, MAX_DEVICES, _USE_THREADS)
 
 
 def checked_threads(threads: int) -> int:
     return _at_most("threads", threads, MAX_THREADS)
 
 
-def _at_most(what: str, value: object, limit: int) -> int:
+def _at_most(what: str, value: object, limit: int, advice: str = "") -> int:
     if (count := check_count(what, value)) > limit:
-        raise ResourceExhaustedError(f"{what} may be {limit:,} at most, got {count:,}")
+        raise ResourceExhaustedError(f"{what} may be {limit:,} at most, got {count:,}{advice}")
     return count

@@ -65,6 +65,15 @@ def fetch_distinct_rows(array: ShardedArray, first_row: Array) -> Array:
     return stack
 
 
+def spread(function: ClusterFunction[None], expendable: Sequence[ShardedArray]) -> bool:
+    """Lets a function's replicas move to new hosts. Returns whether that has lost the arrays."""
+    client = function.client
+    if client.session.link.shares_memory:
+        return False
+    blocks = [*(block_of(array.data) for array in expendable), *client.constants.blocks()]
+    return client.cluster.device(function.device).spread(blocks)
+
+
 def _repays_broadcast(client: ClientCore, nbytes: int) -> bool:
     others = client.replicas - 1
     if client.session.link.shares_memory:

@@ -85,6 +85,7 @@ class Activity(Message):
     peer: int | None = None  # the replica waited for
     channel: int = 0
     stuck: bool = False  # in this one wait since the previous probe, and still unable to go on
+    host: str = ""  # of its worker; the coordinator adds it
 
 
 class RunTiming(Message):
@@ -146,6 +147,15 @@ class AwaitWorkers(Message):
 
     request: int
     handle: int
+    lists_all: bool = False  # the workers of every device, and not only this handle's
+
+
+class Spread(Message):
+    """Lets a device handle's replicas leave crowded hosts. If any do, `WorkerLost` comes first."""
+
+    request: int
+    handle: int
+    hindrance: str = ""  # why they must not, for the log
 
 
 class Load(Message):
@@ -158,6 +168,8 @@ class Load(Message):
     receives: tuple[int, ...] = ()
     recorded: bool = False  # for snapshots
     members: tuple[int, ...] = ()  # the replica that runs each of the program's; empty for all
+    target: str = ""  # of its code
+    memory_bytes: int = 0  # that a run takes on each member
 
     def runs_on(self, replica: int) -> bool:
         return not self.members or replica in self.members
@@ -327,6 +339,7 @@ class SetTiming(Message):
     heartbeat_seconds: float | None = None
     stall_seconds: float | None = None
     join_seconds: float | None = None
+    spare_seconds: float | None = None
 
 
 # From the coordinator to the client.
@@ -340,7 +353,7 @@ class Welcome(Message):
 
 
 class MembershipUpdate(Message):
-    """The workers by device ordinal. Workers get it too, with each `Prepare`."""
+    """The workers of a device handle by replica, or those of all devices by ordinal."""
 
     replicas: int
     workers: tuple[WorkerInfo | None, ...]
@@ -380,7 +393,8 @@ class Prepare(Message):
 
     request: int
     device: int
-    membership: MembershipUpdate
+    roster: bytes  # of its device handle; see `replica.protocol.roster`
+    neighbours: bytes  # the workers on its host, itself included
     empty_channels: tuple[int, ...] = ()
     empty_queues: bool = False
     forget_client: bool = False  # drop its programs and data too
@@ -415,6 +429,42 @@ class ProbeWorker(Message):
 
 class Shutdown(Message):
     pass
+
+
+# Between the coordinator and a host's agent, which starts and ends the workers there.
+
+
+class Offer(Message):
+    """Devices on one host. An agent repeats it as its heartbeat."""
+
+    name: str  # unlike any other offer's
+    host: str
+    devices: int
+    target: str  # the newest CPU target that the host runs
+    memory_bytes: int  # usable on the host
+    worker_bytes: int = 0  # that a worker takes before it does anything
+    is_agent: bool = True  # or else it stands for one worker that was started by itself
+
+
+class StartWorker(Message):
+    name: str  # for its `Hello`
+
+
+class KillWorkers(Message):
+    """Ends an agent's worker, or all of them if no name is given. No exit is reported."""
+
+    name: str = ""
+
+
+class WorkerExited(Message):
+    name: str
+    reason: str  # completes a sentence about the worker
+
+
+class WorkersBusy(Message):
+    """These of an agent's workers have used the CPU in the last second, or wait for it."""
+
+    names: tuple[str, ...]
 
 
 # From a worker.

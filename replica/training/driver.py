@@ -20,6 +20,7 @@ from compiler.errors import InvalidArgumentError, ReplicaError, ReplicaLostError
 from compiler.hlo.types import Array
 from replica.data.sources import BatchChunk, BatchReader, Position
 from replica.dispatch.on_cluster import ClusterFunction, ShardedArray
+from replica.dispatch.replicated import spread
 from replica.training.analysis.divergence import divergence_error, first_difference
 from replica.training.outputs import Report, StartPoint
 from replica.training.preemption import Terminated, TerminationWatch
@@ -135,9 +136,10 @@ class TrainingDriver:
         failures, reached = 0, None
         while self._prepare_segment():
             try:
-                if self._device.epoch is None:
-                    with self._termination.interruptible():
-                        self._device.await_workers()
+                self._await_workers()
+                if self._may_move() and spread(self.function, self._resident or ()):
+                    self._resident = None
+                    self._await_workers()
                 self._is_dirty |= self._device.failures.needs_reset
                 self._reset_if_dirty()
                 self._run_segment()
@@ -162,6 +164,16 @@ class TrainingDriver:
                 _log.warning("%s; going on from step %d", error, self._position.step)
                 self._resident = None
                 self._rewind()
+
+    def _await_workers(self) -> None:
+        if self._device.epoch is None:
+            with self._termination.interruptible():
+                self._device.await_workers()
+
+    def _may_move(self) -> bool:
+        """Whether the state is safe here, and in its checkpoint, so that workers can be ended."""
+        is_saved = not self.checkpointer or self._saved[0] == self._position.step
+        return self._resident is None or (self._recovers and is_saved)
 
     def _prepare_segment(self) -> bool:
         """Does what is due between segments, and returns whether another follows."""

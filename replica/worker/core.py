@@ -18,6 +18,7 @@ from compiler.runtime.program import Program, Site
 from replica.device_access import SharedAccess
 from replica.protocol import messages
 from replica.protocol.messages import Failed, Failure, Launch, Load, Message, Succeeded, WorkerInfo
+from replica.protocol.roster import Roster
 from replica.worker import reports
 from replica.worker.calls import HostCalls, QueueCall
 from transport.shm.device_memory import DeviceMemory
@@ -82,7 +83,7 @@ class Worker:
         self._deferred: dict[int, Load] = {}  # by slot, until the device is prepared
         self._sites: dict[int, Sequence[Site]] = {}  # by slot
         self._queue_calls: dict[int, QueueCall] = {}  # by token
-        self._members: Sequence[WorkerInfo | None] = ()
+        self._roster = Roster().to_bytes()
         self._senders: dict[int, WorkerInfo] = {}  # by channel; they may have joined since
         self._sources = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
         self._last_probe = device.status()
@@ -202,7 +203,7 @@ class Worker:
         for slot, load in list(self._deferred.items()):
             self._load(load)
             del self._deferred[slot]
-        self._members = prepare.membership.workers
+        self._roster = prepare.roster
 
     def _load(self, load: Load) -> None:
         if self._host_calls is None:
@@ -244,6 +245,8 @@ class Worker:
             return None
         if outcome.code is not Code.OK:
             status, sites = self._device.status(), self._current_sites()
-            peers = *self._members, *self._senders.values()
-            raise reports.run_error(status, sites, raised, self._peek, peers)
+            roster = Roster.from_bytes(self._roster)
+            hosts = dict(zip(roster.addresses, roster.hosts))
+            hosts |= {sender.address: sender.host for sender in self._senders.values()}
+            raise reports.run_error(status, sites, raised, self._peek, hosts)
         return (messages.RunTiming(outcome.nanoseconds, outcome.cycles, consumed),)

@@ -16,6 +16,7 @@ from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site
 from replica import machine
 from replica.protocol.messages import Launch, Load, Prepare, WorkerInfo
+from replica.protocol.roster import Roster, decode_neighbours
 from replica.thread_queues import SerialExecutor
 from replica.worker.calls import DeferredCall, HostCalls, QueueCall
 from replica.worker.core import OnRunEnd
@@ -55,35 +56,38 @@ class NativeDevice:
         )
 
     def prepare(self, prepare: Prepare) -> None:
-        membership, info = prepare.membership, self.info
-        replica = prepare.device % membership.replicas
-        workers = [worker for worker in membership.workers if worker]
+        roster = Roster.from_bytes(prepare.roster)
+        neighbours = decode_neighbours(prepare.neighbours)
+        replica = prepare.device % len(roster.hosts)
         if self._executor and prepare.forget_client:
             self._executor.close()  # with its routes
             self._executor = None
         if self._executor is None:
-            is_crowded = sum(w.threads for w in workers if w.host == info.host) > info.cores
+            is_crowded = sum(worker.threads for worker in neighbours.values()) > self.info.cores
             self._executor = DeviceExecutor(
-                self.memory, replica, info.threads, is_crowded, self._network
+                self.memory, replica, self.info.threads, is_crowded, self._network
             )
-        living = {info.locator, *(worker.locator for worker in workers)}
+        living = {worker.locator for worker in neighbours.values()}
         self._peers = {key: memory for key, memory in self._peers.items() if key in living}
-        replicas = membership.workers[prepare.device - replica :][: membership.replicas]
-        peers = [worker for worker in replicas if worker]
-        self._executor.connect(list(map(self._reach, peers)), [peer.host for peer in peers])
+        peers = [
+            self._attach(neighbours[device]) if device in neighbours else self._checked(*remote)
+            for device, remote in enumerate(zip(*roster), prepare.device - replica)
+        ]
+        self._executor.connect(peers, roster.hosts)
 
-    def _reach(self, peer: WorkerInfo) -> DeviceMemory | str:
-        """Attaches to the memory of a worker on this host, or else gives its network address."""
-        if peer.host == self.info.host:
-            if peer.locator not in self._peers:
-                self._peers[peer.locator] = DeviceMemory.attach(peer.locator)
-            return self._peers[peer.locator]
-        if peer.address.startswith(_LOOPBACK) and not self.info.address.startswith(_LOOPBACK):
+    def _attach(self, neighbour: WorkerInfo) -> DeviceMemory:
+        if neighbour.locator not in self._peers:
+            self._peers[neighbour.locator] = DeviceMemory.attach(neighbour.locator)
+        return self._peers[neighbour.locator]
+
+    def _checked(self, host: str, address: str) -> str:
+        """The address of a worker on another host."""
+        if address.startswith(_LOOPBACK) and not self.info.address.startswith(_LOOPBACK):
             raise FailedPreconditionError(
-                f"a worker on {peer.host} listens on {peer.address}, which {self.info.host} cannot "
+                f"a worker on {host} listens on {address}, which {self.info.host} cannot "
                 "reach; give it --listen, or --connect with an address that other hosts share"
             )
-        return peer.address
+        return address
 
     def load(self, load: Load, calls: HostCalls) -> Program:
         def host_call(site: Site, operands: list[Array], results: list[Array]) -> None:
@@ -117,7 +121,9 @@ class NativeDevice:
 
     def route(self, channel: int, sender: WorkerInfo) -> DeviceMemory:
         assert self._executor
-        self._executor.route(channel, source := self._reach(sender))
+        is_near = sender.host == self.info.host
+        source = self._attach(sender) if is_near else self._checked(sender.host, sender.address)
+        self._executor.route(channel, source)
         # Values from another host are fetched into this device's own queue.
         return self.memory if isinstance(source, str) else source
 

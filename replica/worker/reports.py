@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from compiler import errors
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
-from replica.protocol.messages import Activity, DeviceState, Failure, Wait, WorkerInfo
+from replica.protocol.messages import Activity, DeviceState, Failure, Wait
 from transport.status import Code, ExecutorStatus
 
 _WAITS = {
@@ -59,14 +59,14 @@ def run_error(
     sites: Sequence[Site],
     raised: BaseException | None,
     peek: Callable[[Site], Shape | None],
-    peers: Sequence[WorkerInfo | None],
+    hosts: Mapping[str, str],
 ) -> errors.ReplicaError:
     """The error that says why a run failed.
 
     Args:
         raised: What a host call or the network last raised.
         peek: Gives the shape of the next value in the queue that a site reads.
-        peers: The workers that it may have failed to reach.
+        hosts: The host of each address that it may have failed to reach.
     """
     site = _site(sites, status.site)
     if site is None:
@@ -86,7 +86,7 @@ def run_error(
             failure = Failure.of(raised)
             return replace(failure, text=f"{place}: {failure.text}").error()
         case Code.UNREACHABLE:
-            named = (w.host for w in peers if w and w.address in str(raised).split())
+            named = (hosts[word] for word in str(raised).split() if word in hosts)
             peer = "the sender" if status.peer is None else f"replica {status.peer}"
             host = next(named, "another host")
             return errors.ReplicaLostError(f"{place}: cannot reach {peer} on {host}: {raised}")

@@ -1,5 +1,6 @@
 """Starts Ray's nodes, and trains on them through the loss of a worker and of a node."""
 
+import functools
 import json
 import os
 import runpy
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax_devices
+import migrating
 import namespaces
 import travelling
 from clusters import eventually
@@ -35,7 +37,7 @@ def main():
     import ray
     from ray.cluster_utils import Cluster
 
-    seen = {"without Ray": refusal(1), "digests": [], "rosters": []}
+    seen = {"without Ray": refusal(1), "hosts": [], "rosters": []}
     small = {"object_store_memory": 80 << 20}
     watchful = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     head = {"num_cpus": 2, "include_dashboard": False, "_system_config": watchful, **small}
@@ -44,16 +46,21 @@ def main():
     ray.init(address=nodes.address)
     seen["too large"] = refusal(9, timeout=0.2)
 
-    def replace_node():
-        nodes.remove_node(doomed)
-        nodes.add_node(num_cpus=1, **small)
+    changes = [lambda: nodes.remove_node(doomed), lambda: nodes.add_node(num_cpus=1, **small)]
+
+    def change_nodes(hosts):
+        seen["hosts"].append(hosts)
+        if changes:
+            changes.pop(0)()
 
     with replica.ray_cluster(3, timeout=150) as client:
         pid = client.devices[0].pid
         seen["rosters"].append([(device.host, device.pid) for device in client.devices])
-        for number, fault in enumerate((lambda: os.kill(pid, signal.SIGKILL), replace_node)):
-            seen["digests"].append(travelling.trained(client, Path.home() / str(number), fault))
-            seen["rosters"].append([(device.host, device.pid) for device in client.devices])
+        kill = functools.partial(os.kill, pid, signal.SIGKILL)
+        seen["digest"] = travelling.trained(client, Path.home() / "killed", kill)
+        seen["rosters"].append([(device.host, device.pid) for device in client.devices])
+        watch = migrating.Watch(client, change_nodes, lambda: len(seen["hosts"]) == 3)
+        seen["moved"] = migrating.trained(client, watch, Path.home() / "moved"), watch.step
         seen["jax"] = jax_devices.run(client)
     sys.argv[1:] = ["--ray", "2"]
     runpy.run_path(Path(__file__).parents[2] / "deploy" / "train.py", run_name="__main__")

@@ -50,6 +50,11 @@ class ConstantStore:
                 constant.holders.add(replica)
         return constants, arrays_in([constant.block for constant in constants], layouts)
 
+    def blocks(self) -> list[Block]:
+        """Those of all constants, each of which is sent again if it is lost."""
+        with self._lock:
+            return [constant.block for constant in self._resident.values()]
+
     def _find(
         self,
         epoch: DeviceEpoch,

@@ -69,7 +69,7 @@ class BlockAllocator:
     def __init__(self, capacity: int, heap_bytes: int, release: Callable[[int, int], None]) -> None:
         self._lock = threading.Lock()
         self._heap = HeapAllocator(heap_bytes, release)
-        self._capacity, self._charged = capacity, 0
+        self.capacity, self._charged = capacity, 0
         self._pools = defaultdict[int, dict[Extent, object]](dict)  # the free extents, by size
         self._extents: set[Extent] = set()  # free or not; a dead one would not see its block die
         self._counts = Counter[int]()  # of those, by size
@@ -100,6 +100,11 @@ class BlockAllocator:
             self._empty_pools()
             return self._heap.used_bytes
 
+    def live_blocks(self) -> list[Block]:
+        with self._lock:
+            watchers = [getattr(extent, "watcher", None) for extent in self._extents]
+        return [block for watcher in watchers if watcher and (block := watcher())]
+
     def trim(self) -> None:
         """Releases the pages that have been free since the last call."""
         with self._lock:
@@ -110,12 +115,12 @@ class BlockAllocator:
         with self._lock:
             self._growth += nbytes
             charge = int(nbytes * share)
-            if self._growth > _MAX_GROWTH_BYTES or self._charged + charge > self._capacity:
+            if self._growth > _MAX_GROWTH_BYTES or self._charged + charge > self.capacity:
                 self._empty_pools()
-            if self._charged + charge > self._capacity:
+            if self._charged + charge > self.capacity:
                 raise ResourceExhaustedError(
                     f"cannot allocate {nbytes:,} bytes on a device: {int(self._charged / share):,} "
-                    f"of its {int(self._capacity / share):,} are in use; "
+                    f"of its {int(self.capacity / share):,} are in use; "
                     "free data that is no longer needed"
                 )
             try:

@@ -65,6 +65,7 @@ class DeviceStatus:
         waits_for: "infeed", "outfeed", "collective", "send", "receive", "host" or None.
         peer: The replica that a collective waits for.
         description: All of that in one line, which is also how it prints.
+        host: The name of its worker's machine; None while it has no worker.
     """
 
     ordinal: int
@@ -74,6 +75,7 @@ class DeviceStatus:
     waits_for: str | None
     peer: int | None
     description: str
+    host: str | None = None
 
     def __str__(self) -> str:
         return self.description
@@ -107,7 +109,7 @@ class Cluster:
     def __init__(self, link: Link) -> None:
         self.session = session = Session(link)
         try:
-            answer = session.ask(messages.AwaitWorkers, 0)
+            answer = session.ask(messages.AwaitWorkers, 0, True)
             if link.shares_memory:
                 address_of(post_and_await)  # loads the native code while the workers start
             self._assemble(session.result(answer)[0])
@@ -121,12 +123,12 @@ class Cluster:
         self.everybody = tuple(range(self.replicas))
         self.threads = min(worker.threads for worker in workers)
         self.target = _choose_target(workers)
-        self.memory = MemoryLimits.of(workers, self.replicas)
+        memory = MemoryLimits.of(workers, self.replicas)
         self.assignment = DeviceAssignment(self.replicas, self.size // self.replicas)
         numbers = range(self.assignment.computations)
         self.stale_queues = StaleQueues(session, self.replicas, len(numbers))
         self.logical = [
-            LogicalDevice(session, self.assignment, handle, self.memory, self.stale_queues)
+            LogicalDevice(session, self.assignment, handle, memory, self.stale_queues)
             for handle in numbers
         ]
         owner = next(session.numbers)
@@ -136,6 +138,10 @@ class Cluster:
         session.listeners[Failure] = self._on_link_failure
         epochs = [device.await_workers() for device in self.logical]
         self.last_run = max(membership.last_run, *(epoch.last_run for epoch in epochs))
+
+    @property
+    def memory(self) -> MemoryLimits:
+        return self.logical[0].memory
 
     def device(self, handle: DeviceHandle | None) -> LogicalDevice:
         """The state of a device handle that a user gave. None means handle 0."""
@@ -162,7 +168,7 @@ class Cluster:
     def devices(self) -> tuple[Device, ...]:
         workers = [worker for device in self.logical for worker in device.await_workers().workers]
         if len(workers) < self.size:
-            [membership] = self.session.call(messages.AwaitWorkers, 0)
+            [membership] = self.session.call(messages.AwaitWorkers, 0, True)
             workers += membership.workers[len(workers) :]
         return tuple(Device(n, w.host, w.pid) for n, w in enumerate(workers) if w)
 
@@ -182,6 +188,8 @@ class Cluster:
     def _device_status(self, ordinal: int, activity: Activity) -> DeviceStatus:
         is_spare = ordinal >= len(self.logical) * self.replicas
         name = f"spare device {ordinal}" if is_spare else self.assignment.describe(ordinal)
+        if activity.host and not self.session.link.shares_memory:
+            name += f" on {activity.host}"
         return DeviceStatus(
             ordinal,
             activity.state.value,
@@ -190,6 +198,7 @@ class Cluster:
             activity.wait.name.lower() if activity.wait else None,
             activity.peer,
             f"{name} {describe(activity)}",
+            activity.host or None,
         )
 
     def _request_reset(self, device: LogicalDevice) -> Future[Results]:

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import itertools
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
-from replica.client.devices.allocator import AllocationPlan, BlockAllocator
+from replica.client.devices.allocator import AllocationPlan, Block, BlockAllocator
 from replica.client.devices.launch_gate import LaunchGate
 from replica.client.devices.message_access import MessageAccess
 from replica.client.devices.stale_queues import StaleQueues
@@ -80,6 +81,7 @@ class LogicalDevice:
         self._lock = threading.Lock()
         self.epoch: DeviceEpoch | None = None  # None from a loss until `await_workers`
         self._last_loss: messages.WorkerLost | None = None
+        self._lost_blocks = weakref.WeakSet[Block]()  # of earlier epochs
 
     def await_workers(self, timeout: float | None = None) -> DeviceEpoch:
         """Returns the current epoch, after waiting for any lost worker to be replaced."""
@@ -93,6 +95,18 @@ class LogicalDevice:
                 raise DeadlineExceededError(f"no new worker was ready within {timeout:g} s{cause}")
             self._begin_epoch(answer.result()[0])
         return epoch
+
+    def spread(self, expendable: Iterable[Block]) -> bool:
+        """Lets replicas move from crowded hosts to new ones. Returns whether the epoch has ended.
+
+        The data goes with it, so nothing moves while any but the `expendable` blocks are in use.
+        """
+        if (epoch := self.epoch) is None:
+            return True
+        in_use = set(self.allocator.live_blocks()).difference(self._lost_blocks, expendable)
+        hindrance = "they hold data other than the run's own" if in_use else ""
+        self.session.call(messages.Spread, self.handle, hindrance)
+        return epoch.failure is not None
 
     def end_epoch(self, failure: Failure) -> None:
         with self._lock:
@@ -119,7 +133,11 @@ class LogicalDevice:
         with self._lock:
             is_outdated = self._last_loss and membership.epoch < self._last_loss.epoch
             if self.epoch is None and not is_outdated:
-                workers = [worker for d in self.ordinals if (worker := membership.workers[d])]
+                workers = [worker for worker in membership.workers if worker]
+                if membership.epoch:  # the replicas may have moved
+                    self.memory = MemoryLimits.of(workers, len(workers))
+                    self.allocator.capacity = self.memory.capacity
+                self._lost_blocks = weakref.WeakSet(self.allocator.live_blocks())
                 self.epoch = DeviceEpoch(self, membership.epoch, workers)
         if self.session.failure:
             self.end_epoch(self.session.failure)

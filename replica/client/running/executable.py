@@ -289,7 +289,7 @@ class Loader:
         members: tuple[int, ...] = (),
         splits_result: bool = False,
     ) -> Executable:
-        self._check_memory(code)
+        needed = self._check_memory(code)
         members = members or self._cluster.everybody
         for site in code.sites:
             if site.callback is not None:
@@ -305,7 +305,8 @@ class Loader:
         receives = tuple(use.name for use in loaded.queue_uses if use.reads and not use.with_host)
         chosen = () if members == self._cluster.everybody else members
         program = (_placed_on(code, members) if chosen else code).to_bytes()
-        self._session.call(messages.Load, slot, program, sends, receives, options.snapshot, chosen)
+        details = sends, receives, options.snapshot, chosen, code.target, needed
+        self._session.call(messages.Load, slot, program, *details)
         return Executable(loaded)
 
     @property
@@ -330,7 +331,8 @@ class Loader:
             f"a client can have {MAX_EXECUTABLES:,} executables at once; drop some"
         )
 
-    def _check_memory(self, program: Program) -> None:
+    def _check_memory(self, program: Program) -> int:
+        """Returns the bytes that a run needs on each replica, if each has them."""
         needs = dict(vars(_memory_needs(program)))
         sizes = [leaf.nbytes for leaf in program.result.leaves()]
         needs["result"] -= sum(sizes[result] for result, _ in program.aliases)
@@ -344,6 +346,7 @@ class Loader:
                 f"{program.name} needs {sum(needs.values()):,} bytes of memory on each replica "
                 f"({parts}), but each has {capacity:,}"
             )
+        return int(sum(needs.values()))
 
     def _on_callback(self, call: Callback) -> None:
         # Looked up now: once its run is stopped, the slot may be given to another program.

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -23,7 +22,8 @@ from compiler.validation import check_count
 from placer.assignment import assign_devices
 from replica._shadowing import INSTALL_FOLDER
 from replica.coordinator.settings import Timing, checked_threads
-from replica.machine import ONE_BLAS_THREAD, usable_cores, usable_memory_bytes
+from replica.launchers import limits
+from replica.machine import ONE_BLAS_THREAD, usable_cores
 from transport import forks
 from transport.messages.private_addresses import private_address
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from replica.coordinator.events import Busy, Exited
     from replica.protocol.messages import Hello
 
-_WORKER_BYTES = 48 << 20  # of private memory, before it does anything
+_DESCRIPTORS_PER_WORKER = 3  # its socket, its memory and its sentinel
 
 
 def local_cluster(
@@ -53,7 +53,7 @@ def local_cluster(
     replicas = check_count("replicas", replicas)
     devices = devices or replicas
     assign_devices(replicas, 1, devices)
-    _check_limits(devices)
+    limits.check_host(devices, _DESCRIPTORS_PER_WORKER)
     timing, address = Timing.from_environment(), private_address()
     with contextlib.ExitStack() as undo:
         undo.callback(address.close)
@@ -68,18 +68,6 @@ def local_cluster(
         driver = CoordinatorDriver(core, Listener(address), workers, shares_memory=True)
         undo.pop_all()
     return Client(driver)
-
-
-def _check_limits(devices: int) -> None:
-    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
-        raise ResourceExhaustedError(
-            "a worker's shared memory is a very large sparse file, so `ulimit -f` must be unlimited"
-        )
-    if devices > (most := usable_memory_bytes() // _WORKER_BYTES):
-        raise ResourceExhaustedError(
-            f"this machine's memory holds {most} worker processes at most, not {devices}; "
-            "simulated_cluster can rehearse more"
-        )
 
 
 def worker_environment() -> dict[str, str]:
@@ -103,9 +91,11 @@ def describe_exit(status: int) -> str:
 
 
 class WorkerProcess:
-    """One worker's process."""
+    """One worker's process: a module with its arguments, and maybe a `secret` on standard input."""
 
-    def __init__(self, name: str, options: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, module: Sequence[str], environment: Mapping[str, str], secret: bytes = b""
+    ) -> None:
         self.name = name
         self.cpu_seconds = 0.0
         # The child holds the pipe's other end, so this one becomes readable as it dies.
@@ -113,9 +103,10 @@ class WorkerProcess:
         try:
             # -P keeps the user's folder off the path; a group of its own keeps Ctrl-C away.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "replica.worker", "--name", name, *options],
+                [sys.executable, "-P", "-m", *module],
+                bufsize=0,
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if secret else subprocess.DEVNULL,
                 pass_fds=[held],
                 process_group=0,
             )
@@ -125,6 +116,9 @@ class WorkerProcess:
         finally:
             os.close(held)
         os.set_blocking(self.sentinel, False)
+        if self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):  # its exit will be seen
+                self.process.stdin.write(secret)
 
     def has_exited(self) -> bool:
         try:
@@ -144,6 +138,8 @@ class WorkerProcess:
 
     def reap(self) -> int:
         os.close(self.sentinel)
+        if self.process.stdin:
+            self.process.stdin.close()
         return self.process.wait()
 
 
@@ -171,8 +167,8 @@ class LocalLauncher:
     def start(self, address: str) -> None:
         """The constructor has started them."""
 
-    def admit(self, hello: Hello) -> Mapping[str, int]:
-        return {w.name: device for device, w in self._by_device.items() if w.name == hello.name}
+    def admit(self, hello: Hello) -> int | None:
+        return next((d for d, worker in self._by_device.items() if worker.name == hello.name), None)
 
     def descriptors(self) -> list[int]:
         return [worker.sentinel for worker in self._by_device.values()]
@@ -189,9 +185,10 @@ class LocalLauncher:
 
     def spawn(self, device: int) -> None:
         name = f"{device}.{next(self._serial)}"
+        module = ["replica.worker", "--name", name, *self._options]
         try:
             with forks.spawn_lock:
-                self._by_device[device] = WorkerProcess(name, self._options, self._environment)
+                self._by_device[device] = WorkerProcess(name, module, self._environment)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"cannot start the worker of device {device} of {self._count}: {error}"

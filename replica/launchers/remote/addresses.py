@@ -61,6 +61,12 @@ def peer_address(text: str) -> str:
     return address
 
 
+def later_port(address: str, distance: int) -> str:
+    """A listening address whose port, if it is fixed, is so much higher."""
+    host, port = _split(address, 0)
+    return listening_address(_join(host, port and port + distance), 0)
+
+
 def address_facing(address: str) -> str:
     """A listening address on the interface that leads to another. Raises OSError if none does."""
     if _is_ipc(address):

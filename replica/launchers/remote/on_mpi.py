@@ -16,7 +16,7 @@ from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.settings import checked_size, checked_threads
 from replica.launchers.remote.addresses import ADDRESS_VARIABLE, KEYS_VARIABLE
-from replica.launchers.remote.server import Admission, CoordinatorServer, network_timing
+from replica.launchers.remote.server import CoordinatorServer
 from replica.machine import host_name
 from replica.protocol.messages import Failure, Hello, LogMessage, Message, WorkerLost
 from replica.thread_queues import PollableQueue
@@ -45,7 +45,9 @@ def run_rank(
     """Runs this rank until the script ends. Returns its exit status on rank 0, and else 0."""
     world = _world()
     replicas, devices = checked_size(world.size if replicas is None else replicas, world.size)
-    admission, threads = Admission(replicas, devices, topology), checked_threads(threads)
+    threads = checked_threads(threads)
+    if topology:
+        topology.check_room("workers", devices)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
     control, network = MpiBackend(world.Dup()), PeerNetwork(MpiBackend(world.Dup()))
@@ -53,7 +55,7 @@ def run_rank(
         if world.rank:
             _work(world.rank, connect_to_coordinator(control), threads, network)
             return 0
-        job = _JobServer(world, RankListener(control, world.size), admission)
+        job = _JobServer(world, RankListener(control, world.size), replicas, topology)
         job.begin(command, environment)
         _work(world.rank, Dialer(job.address), threads, network)
         return job.end()
@@ -94,8 +96,10 @@ def _abort(world: Any, reason: str) -> NoReturn:
 class _JobServer(CoordinatorServer):
     """Rank 0's coordinator, which serves while the script runs. A lost rank ends the whole job."""
 
-    def __init__(self, world: Any, listener: RankListener, admission: Admission) -> None:
-        super().__init__(listener, admission, network_timing())
+    def __init__(
+        self, world: Any, listener: RankListener, replicas: int, topology: Topology | None
+    ) -> None:
+        super().__init__(listener, replicas, world.size, topology)
         self._world, self.address = world, listener.address
         self._missing_ranks = set(range(world.size))
         self._all_joined = threading.Event()
@@ -124,7 +128,7 @@ class _JobServer(CoordinatorServer):
         super()._admit(peer, hello)
         self._missing_ranks.discard(int(hello.name))
         if not self._missing_ranks:
-            self.shares_memory = self._admission.is_on_one_host  # the script is rank 0's child
+            self.shares_memory = len(self._core.hosts) == 1  # the script is rank 0's child
             self._all_joined.set()
 
     def _on_termination(self, number: int, frame: object) -> None:

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import os
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from placer.placement import WorkerLocation, place
 from replica import machine
 from replica.api import Client
 from replica.coordinator.core import Coordinator
-from replica.coordinator.driver import CoordinatorDriver, Launcher
-from replica.coordinator.events import Exited
+from replica.coordinator.driver import Launcher
 from replica.coordinator.settings import checked_size, checked_threads, checked_timeout
-from replica.launchers.local.cluster import describe_exit, worker_environment
+from replica.launchers.limits import check_descriptors
 from replica.launchers.remote.addresses import peer_address
+from replica.launchers.remote.agent import Agent
+from replica.launchers.remote.offers import OfferDriver
 from replica.launchers.remote.server import network_timing
-from replica.protocol.messages import Hello
 from replica.thread_queues import PollableQueue
 from transport.messages.keys import Keys
 from transport.messages.sockets import Listener
@@ -42,6 +39,7 @@ def ray_cluster(
 ) -> Client:
     """Runs each worker under a Ray actor, and returns their client once all are ready.
 
+    If a node is lost and Ray has no other to give, its replicas move to the nodes that are left.
     It uses the Ray that `ray.init` has connected to, or else a running one. It never starts Ray.
 
     Args:
@@ -60,19 +58,20 @@ def ray_cluster(
             "strategy is for the placement group that ray_cluster makes; pass it or "
             "placement_group, whose own strategy holds"
         )
-    timing = network_timing()
+    check_descriptors(devices, 2)  # its socket and its agent's
+    timing = replace(network_timing(), gather_seconds=math.inf)  # Ray has promised every bundle
     if timeout is not None:
         timing = replace(timing, join_seconds=checked_timeout(timeout) or timeout)
     ray, keys = _connect_to_ray(), Keys.generate()
     group = _Reservation(ray, placement_group, devices, threads, strategy)
     try:
         launcher = RayLauncher(ray, group, group.bundles(replicas, timing.join_seconds), keys)
-        listener = Listener(_node_address(ray), keys)
+        listener = Listener(_node_address(ray), keys, timing.heartbeat_seconds)
     except BaseException:
         group.release()
         raise
     core = Coordinator(replicas, devices, timing, time.monotonic())
-    return Client(CoordinatorDriver(core, listener, launcher))
+    return Client(OfferDriver(core, listener, launcher))
 
 
 def _connect_to_ray() -> Any:
@@ -113,7 +112,7 @@ class _Reservation:
         self.group = group
 
     def bundles(self, replicas: int, seconds: float) -> list[int]:
-        """The bundle of each device, once Ray has placed them all."""
+        """A bundle for each device, on few nodes, once Ray has placed them all."""
         specs = self.group.bundle_specs
         fitting = [n for n, spec in enumerate(specs) if spec.get("CPU", 0) >= self.threads]
         if len(fitting) < self._devices:
@@ -136,84 +135,54 @@ class _Reservation:
             self._ray.util.remove_placement_group(self.group)
 
 
-class WorkerActor:
-    """Runs a worker as a child process, to report its exit and keep Ray's threads out of it."""
+class AgentActor:
+    """Offers its bundle as one device. Workers are child processes, free of Ray's threads."""
 
-    def run(self, coordinator: str, name: str, threads: int, keys: Keys) -> int:
+    def run(self, coordinator: str, threads: int, keys: Keys) -> None:
         import ray
 
         # Containers of one machine may share a host name, though they cannot share memory.
-        node = ray.get_runtime_context().get_node_id()
-        environment = worker_environment() | {"REPLICA_HOST": f"{machine.host_name()}/{node[:8]}"}
-        arguments = [coordinator, _node_address(ray), name, str(threads)]
-        command = [sys.executable, "-P", "-m", "replica.launchers.remote.worker", *arguments]
-        with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, env=environment) as child:
-            assert child.stdin
-            child.stdin.write(keys.to_bytes() + b"\n")
-            return child.wait()
-
-
-class _ActorWorker(NamedTuple):
-    name: str
-    actor: Any
+        host = f"{machine.host_name()}/{ray.get_runtime_context().get_node_id()[:8]}"
+        Agent(coordinator, keys, 1, threads, _node_address(ray), host).run()
 
 
 class RayLauncher(Launcher):
-    """Starts each worker in its bundle. If a bundle's node is lost, Ray moves it to another."""
+    """Starts an agent in each bundle. Ray restarts it, on another node if its own is lost."""
 
     def __init__(self, ray: Any, group: _Reservation, bundles: list[int], keys: Keys) -> None:
         self._ray, self._group, self._bundles, self._keys = ray, group, bundles, keys
-        self._actor_class = ray.remote(num_cpus=group.threads)(WorkerActor)
-        self._workers: dict[int, _ActorWorker] = {}
-        self._ended: PollableQueue[tuple[int, str, Future[int]]] = PollableQueue()
-        self._serial = itertools.count()
+        self._actors: list[Any] = []
+        self._ended: PollableQueue[Future[None]] = PollableQueue()
 
     def start(self, address: str) -> None:
-        self._address = address
-        for device in range(len(self._bundles)):
-            self.spawn(device)
-
-    def admit(self, hello: Hello) -> Mapping[str, int]:
-        return {w.name: device for device, w in self._workers.items() if w.name == hello.name}
-
-    def spawn(self, device: int) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         self._check_ray()
-        name = f"{device}.{next(self._serial)}"
-        bundle = PlacementGroupSchedulingStrategy(self._group.group, self._bundles[device])
-        actor = self._actor_class.options(scheduling_strategy=bundle).remote()
-        self._workers[device] = _ActorWorker(name, actor)
-        status = actor.run.remote(self._address, name, self._group.threads, self._keys).future()
-        status.add_done_callback(lambda status: self._ended.put((device, name, status)))
-
-    def kill(self, device: int) -> None:
-        if (worker := self._workers.pop(device, None)) and self._ray.is_initialized():
-            self._ray.kill(worker.actor)
+        threads, for_ever = self._group.threads, {"max_restarts": -1, "max_task_retries": -1}
+        actor_class = self._ray.remote(num_cpus=threads, **for_ever)(AgentActor)
+        for number in self._bundles:
+            bundle = PlacementGroupSchedulingStrategy(self._group.group, number)
+            self._actors.append(actor := actor_class.options(scheduling_strategy=bundle).remote())
+            ending = actor.run.remote(address, threads, self._keys).future()
+            ending.add_done_callback(self._ended.put)
 
     def close(self) -> None:
         self._ended.close()
-        for device in list(self._workers):
-            self.kill(device)
+        for actor in self._actors if self._ray.is_initialized() else ():
+            self._ray.kill(actor)
         self._group.release()
 
     def descriptors(self) -> list[int]:
         return [self._ended.fileno()]
 
-    def poll(self) -> Iterator[Exited]:
+    def poll(self) -> tuple[()]:
         self._check_ray()
-        for device, name, status in self._ended.drain():
-            if (worker := self._workers.get(device)) and worker.name == name:
-                self.kill(device)
-                yield Exited(device, _describe_end(status))
+        for ending in self._ended.drain():
+            cause = str(ending.exception() or "it has ended").strip().splitlines()[-1]
+            raise FailedPreconditionError(f"Ray cannot keep a worker's actor running: {cause}")
+        return ()
 
     def _check_ray(self) -> None:
         """Raises after `ray.shutdown`, when any further call would start a new Ray."""
         if not self._ray.is_initialized():
             raise FailedPreconditionError("Ray has been shut down, and the workers with it")
-
-
-def _describe_end(status: Future[int]) -> str:
-    if error := status.exception():
-        return f"went with its Ray actor: {str(error).strip().splitlines()[-1]}"
-    return describe_exit(status.result())

@@ -59,7 +59,7 @@ def _end_with_parent() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":  # under a Ray actor, which sends the keys on standard input
+if __name__ == "__main__":  # under an agent, which sends the keys on standard input
     coordinator, listen, name, threads = sys.argv[1:]
     keys = Keys.from_bytes(sys.stdin.buffer.readline().rstrip(b"\n"))
     threading.Thread(target=_end_with_parent, daemon=True).start()

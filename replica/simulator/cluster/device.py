@@ -333,7 +333,8 @@ class SimulatedDevice:
     Its memory is a real device's, with the same queues, on which nothing may block.
 
     Args:
-        hosts: The host of each replica of its device handle.
+        place: Its replica number, and its host's.
+        find_hosts: Gives the host of each replica of its device handle, as they now are.
         devices: The latest device of each ordinal, which is also its `locator`.
         share: Gives the one copy of a program that all devices use.
     """
@@ -341,14 +342,15 @@ class SimulatedDevice:
     def __init__(
         self,
         info: WorkerInfo,
-        hosts: Sequence[int],
+        place: tuple[int, int],
+        find_hosts: Callable[[], Sequence[int]],
         network: SimulatedNetwork,
         devices: Mapping[int, SimulatedDevice],
         share: Callable[[Load], SharedProgram],
     ) -> None:
         self.info, self.ordinal = info, int(info.locator)
-        self.replica = self.ordinal % len(hosts)
-        self.hosts, self.host = hosts, hosts[self.replica]
+        (self.replica, self.host), self._find_hosts = place, find_hosts
+        self.hosts: Sequence[int] = ()  # as they were when it was last prepared
         self.network, self.clock, self.cpu = network, network.clock, VirtualCpu(network.clock)
         # With more address space than its heap needs, a queue can take any value that the heap can.
         self.memory = DeviceMemory.create_private(2 * (info.heap_bytes + HUGE_PAGE_BYTES))
@@ -361,7 +363,7 @@ class SimulatedDevice:
         self._run: SimulatedRun | None = None
 
     def prepare(self, prepare: Prepare) -> None:
-        pass  # the replicas find each other through their shared program
+        self.hosts = self._find_hosts()  # the replicas find each other through their shared program
 
     def deliver_fetched(self) -> None:
         pass  # they are put in their queue as they are sent

@@ -68,7 +68,8 @@ class SharedProgram:
         return Fiber(self._loaded, self.load.replica_id(replica), arena)
 
     def collective_site(self, number: int, handle: int, hosts: Sequence[int]) -> CollectiveSite:
-        if (number, handle) not in self._collectives:
+        site = self._collectives.get((number, handle))
+        if site is None or site.hosts is not hosts:  # replicas have moved
             members, waiting = self.load.members or range(len(hosts)), self._waiting[handle]
             self._collectives[number, handle] = CollectiveSite(
                 number, self._loaded, hosts, members, self._network, self._slabs, waiting

@@ -9,11 +9,12 @@ import math
 import mmap
 import random
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler.lir.target import native_target
+from placer.placement import WorkerLocation
 from placer.topology import Topology
 from replica.coordinator import events
 from replica.coordinator.core import Coordinator
@@ -21,7 +22,7 @@ from replica.coordinator.settings import Timing
 from replica.faults import Crash, Partition, ScheduledFault, SlowLink
 from replica.machine import usable_memory_bytes
 from replica.protocol import messages
-from replica.protocol.messages import Load, Message
+from replica.protocol.messages import Load, Message, Offer
 from replica.simulator.clock import DeferredCall, VirtualClock
 from replica.simulator.cluster.device import SimulatedDevice
 from replica.simulator.cluster.programs import SharedProgram
@@ -41,7 +42,7 @@ class Simulation:
     Nothing here reads a real clock or starts a thread, so its history follows from its seed.
 
     Attributes:
-        hosts: The host of each device ordinal.
+        hosts: The latest host of each device ordinal.
         devices: The latest device of each ordinal, living or not.
         deliver: Gives a message to the client.
     """
@@ -50,6 +51,7 @@ class Simulation:
         self._topology, self._replicas = topology, replicas
         self.hosts = topology.place(replicas, devices)
         self._heap_bytes = usable_memory_bytes() // devices // mmap.PAGESIZE * mmap.PAGESIZE
+        self._host_bytes = self._heap_bytes * topology.devices_per_host
         self.clock = VirtualClock()
         fabric = Fabric(topology, max(self.hosts) + 1)
         self._network = SimulatedNetwork(fabric, self.clock, random.Random(f"jitter {seed}"))
@@ -58,14 +60,24 @@ class Simulation:
         self.devices: dict[int, SimulatedDevice] = {}
         self._workers: dict[SimulatedDevice, Worker] = {}  # the living
         self._pids = itertools.count(_FIRST_PID)
-        self._coordinator = Coordinator(replicas, devices, Timing.from_environment())
+        self._coordinator = Coordinator(
+            replicas, devices, Timing.from_environment(), 0, self._locate
+        )
         self._deadline: float | None = 0.0  # the coordinator's, if it is known
         self._has_delivered = False
         self._programs = weakref.WeakValueDictionary[int, SharedProgram]()  # by their bytes' id
         self._last_arrivals = defaultdict[tuple[int, bool], float](float)  # by device and direction
         self._busy_until = {True: 0.0, False: 0.0}  # the first host's link, by direction
-        for ordinal in range(devices):
-            self._spawn(ordinal)
+        self._offered = Counter(self.hosts)  # the devices of each host
+        self._loads = Counter(self.hosts)  # and its workers
+        self._handle_hosts: dict[int, tuple[int, ...]] = {}
+        self._uncrowd: dict[SimulatedDevice, DeferredCall] = {}
+        self._absent: set[int] = set()  # the hosts whose offers have ended
+        self._killed = weakref.WeakSet[SimulatedDevice]()
+        self._start_seconds = 0.0
+        for host in sorted(self._offered):
+            self._offer(host)
+        self._start_seconds = _RESTART_SECONDS
 
     @property
     def _tick_at(self) -> float:
@@ -134,14 +146,56 @@ class Simulation:
                     self.deliver(message)
                 case events.Kill(ordinal):
                     self._kill(self.devices[ordinal])
-                case events.Spawn(ordinal):
-                    self._spawn(ordinal, _RESTART_SECONDS)
+                    self.clock.after(0, functools.partial(self._check_host, self.hosts[ordinal]))
+                case events.Spawn(ordinal, offer) if offer:
+                    self._spawn(ordinal, int(offer))
                 case events.Log(level, text, logger):
                     logging.getLogger(logger).log(level, "at %.6f s: %s", self.clock.now, text)
 
-    def _spawn(self, ordinal: int, seconds: float = 0.0) -> None:
+    def _locate(self, hosts: Sequence[str]) -> list[WorkerLocation]:
+        rack_of = self._topology.rack_of
+        return [WorkerLocation(h, f"rack{rack_of(int(h.removeprefix('host')))}") for h in hosts]
+
+    def _offer(self, host: int) -> None:
+        self._absent.discard(host)
+        memory = int(self._topology.host_memory or self._host_bytes)
+        offer = Offer(str(host), f"host{host}", self._offered[host], native_target().name, memory)
+        self._handle(events.OfferMade(offer))
+
+    def _check_host(self, host: int) -> None:
+        """A host that is cut off when one of its workers is given up has fallen silent with it."""
+        if host not in self._absent and self._network.is_divided((0, host)):
+            self._absent.add(host)
+            self._handle(events.OfferEnded(str(host), "went with its host, which is cut off"))
+            self._network.when_connected((0, host), functools.partial(self._offer, host))
+
+    def _hosts_of(self, handle: int) -> tuple[int, ...]:
+        if handle not in self._handle_hosts:
+            first = handle * self._replicas
+            self._handle_hosts[handle] = tuple(self.hosts[first : first + self._replicas])
+        return self._handle_hosts[handle]
+
+    def _move(self, ordinal: int, host: int) -> None:
+        """The workers of a host that has more of them than devices share its devices' time."""
+        before, self.hosts[ordinal] = self.hosts[ordinal], host
+        self._handle_hosts.pop(ordinal // self._replicas, None)
+        self._loads[before] -= 1
+        self._loads[host] += 1
+        for device in self._workers:
+            if device.host in (before, host):
+                self._share_time(device)
+
+    def _share_time(self, device: SimulatedDevice) -> None:
+        if undo := self._uncrowd.pop(device, None):
+            undo()
+        if (factor := self._loads[device.host] / self._topology.devices_per_host) > 1:
+            self._uncrowd[device] = device.cpu.slow(factor)
+
+    def _spawn(self, ordinal: int, host: int) -> None:
         def start() -> None:
-            if self.devices[ordinal] is device:
+            self._check_host(host)
+            if self.devices[ordinal] is device and device not in self._killed:
+                self._share_time(device)
                 log = _WorkerLog(self.clock, self._coordinator.device_name(ordinal))
                 self._workers[device] = Worker(device, send, log)
                 self._to_coordinator(device, events.Joined(ordinal, device.info))
@@ -149,23 +203,25 @@ class Simulation:
         def send(message: Message) -> None:
             device.cpu.when_unpaused(functools.partial(self._from_worker, device, message))
 
+        if host != self.hosts[ordinal]:
+            self._move(ordinal, host)
         device = self.devices[ordinal] = self._new_device(ordinal)
-        self.clock.after(seconds, start)
+        self.clock.after(self._start_seconds, start)
 
     def _new_device(self, ordinal: int) -> SimulatedDevice:
-        replica, per_host = ordinal % self._replicas, self._topology.devices_per_host
-        hosts = self.hosts[ordinal - replica : ordinal - replica + self._replicas]
+        handle, replica = divmod(ordinal, self._replicas)
         info = messages.WorkerInfo(
             host=f"host{self.hosts[ordinal]}",
             pid=next(self._pids),
             target=native_target().name,
             threads=1,
-            cores=per_host,
-            memory_bytes=self._heap_bytes * per_host,
+            cores=self._topology.devices_per_host,
+            memory_bytes=self._host_bytes,
             heap_bytes=self._heap_bytes,
             locator=str(ordinal),
         )
-        return SimulatedDevice(info, hosts, self._network, self.devices, self._share_program)
+        where = (replica, self.hosts[ordinal]), functools.partial(self._hosts_of, handle)
+        return SimulatedDevice(info, *where, self._network, self.devices, self._share_program)
 
     def _share_program(self, load: Load) -> SharedProgram:
         program = self._programs.get(id(load.program)) or SharedProgram(load, self._network)
@@ -173,6 +229,8 @@ class Simulation:
         return program
 
     def _kill(self, device: SimulatedDevice) -> None:
+        self._killed.add(device)
+        self._uncrowd.pop(device, None)
         if worker := self._workers.pop(device, None):
             worker.close()
 
@@ -192,7 +250,8 @@ class Simulation:
 
     def _to_coordinator(self, device: SimulatedDevice, event: events.Event) -> None:
         def arrive() -> None:
-            if self.devices[device.ordinal] is device:
+            is_void = device in self._killed and isinstance(event, events.Joined)
+            if self.devices[device.ordinal] is device and not is_void:
                 self._handle(event)
 
         nbytes = _payload_bytes(event.message) if isinstance(event, events.FromWorker) else 0

@@ -57,7 +57,7 @@ class SimulatedNetwork:
 
     def when_connected(self, hosts: Collection[int], action: DeferredCall) -> None:
         """Does an action now, or else in order once no partition divides the hosts."""
-        if self._partitions and self._is_divided(hosts):
+        if self._partitions and self.is_divided(hosts):
             self._held.append((hosts, action))
         else:
             action()
@@ -91,7 +91,7 @@ class SimulatedNetwork:
         self._partitions.append(hosts)
         return undo
 
-    def _is_divided(self, hosts: Collection[int]) -> bool:
+    def is_divided(self, hosts: Collection[int]) -> bool:
         return any(
             not (side.isdisjoint(hosts) or side.issuperset(hosts)) for side in self._partitions
         )
@@ -120,7 +120,7 @@ class SimulatedNetwork:
             if transfer.left <= _FINISHED:
                 transfer.then()
         self._transfers = [t for t in self._transfers if t.left > _FINISHED]
-        if moving := [t for t in self._transfers if not self._is_divided(t.hosts)]:
+        if moving := [t for t in self._transfers if not self.is_divided(t.hosts)]:
             bandwidths = self.fabric.bandwidths.copy()
             for host, factor in self._slowdowns:
                 bandwidths[self.fabric.links_of(host)] /= factor

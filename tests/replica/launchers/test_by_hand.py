@@ -17,7 +17,7 @@ from clusters import eventually
 import replica
 from compiler.lir.target import TARGETS, native_target
 from replica.cli import main
-from replica.launchers.remote.server import DISMISSED
+from replica.launchers.remote.offers import DISMISSED
 from replica.protocol import codec
 from replica.protocol.messages import DeviceRequest, Heartbeat, Hello, Read
 from transport.messages import wire

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import jax_devices
+import migrating
 import namespaces
 import pytest
 import travelling
@@ -22,7 +23,7 @@ def test_a_strategy_for_a_group_that_exists_is_refused():
 
 
 @pytest.mark.timeout(600)
-def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():
+def test_training_keeps_its_bits_as_a_worker_is_killed_a_node_is_lost_and_another_comes():
     need(not namespaces.why_not(), namespaces.why_not())
     need(importlib.util.find_spec("ray"), "needs Ray")
     script = Path(travelling.__file__).with_name("ray_nodes.py")
@@ -33,6 +34,7 @@ def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():
         environment = {
             **os.environ,
             "HOME": home,
+            "REPLICA_SPARE_SECONDS": "1",
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -44,11 +46,14 @@ def test_ray_replaces_a_worker_and_a_node_and_training_gives_the_same_bits():
         seen = json.loads(Path(home, "seen.json").read_text())
     assert "no running Ray" in seen["without Ray"]
     assert "did not place 9 workers" in seen["too large"]
-    first, second, third = seen["rosters"]
+    first, second = seen["rosters"]
     assert first[0][0] == first[1][0] != first[2][0]  # neighbours share a node
     assert [a == b for a, b in zip(first, second)] == [False, True, True]
-    assert second[0][0] == first[0][0] and third[2][0] != first[2][0]
-    assert seen["digests"] == [travelling.trained_on_one_host(3)] * 2
+    assert seen["digest"] == travelling.trained_on_one_host(3)
+    (head, _, doomed), crowded, (*kept, new) = seen["hosts"]
+    assert crowded == [head] * 3 and kept == [head] * 2 and new not in (head, doomed)
+    digest, last_step = seen["moved"]
+    assert digest == migrating.undisturbed(3, last_step)
     assert seen["jax"] == jax_devices.EXPECTED
     assert seen["groups"] == ["REMOVED"] * 3
     assert "2 replicas on host0/" in output and "loss " in output  # from deploy/train.py

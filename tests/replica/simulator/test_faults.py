@@ -67,11 +67,6 @@ def test_one_seed_gives_one_history(tmp_path):
     assert first == again != other
 
 
-def test_a_partition_that_never_heals_is_an_error_and_not_a_hang(tmp_path):
-    with pytest.raises(replica.ReplicaLostError, match="did not join within 60 s"):
-        simulate_training(tmp_path, [Partition([2], at=0.05)])
-
-
 def test_a_crash_has_no_duration():
     with pytest.raises(replica.InvalidArgumentError, match="use Pause or Partition"):
         Crash(0, seconds=5)
