@@ -160,7 +160,7 @@ def join_gloo() -> int:
     return rank
 
 
-def with_ddp(problem: Problem):
+def with_ddp(problem: Problem, bucket_mib: int | None = None):
     import torch
     import torch.distributed as dist
 
@@ -168,7 +168,10 @@ def with_ddp(problem: Problem):
     for widths in itertools.pairwise(problem.widths):
         layers += [torch.nn.Linear(*widths), torch.nn.ReLU(inplace=True)]
     model = torch.nn.parallel.DistributedDataParallel(
-        torch.nn.Sequential(*layers[:-1]), gradient_as_bucket_view=True, static_graph=True
+        torch.nn.Sequential(*layers[:-1]),
+        bucket_cap_mb=bucket_mib,
+        gradient_as_bucket_view=True,
+        static_graph=True,
     )
     optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True)
     x, y = (torch.from_numpy(array[:, rank].copy()) for array in problem.data())
