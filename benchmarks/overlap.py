@@ -2,14 +2,15 @@
 
 python benchmarks/overlap.py [--gbits 1] [--ratios 0.67 1 1.5] [--no-peer]
 
-The hosts are network namespaces, so it needs root, iproute2 and nftables. Each has one replica. For
-each ratio, the batch is sized so that compute takes about that many times as long as communication.
-Compute is the step without its `psum`, and communication is that `psum` alone.
+The hosts are network namespaces, so it needs root, iproute2 and nftables. Each has one replica and
+half of the cores. For each ratio, the batch is sized so that compute takes about that many times as
+long as communication. Compute is the step without its `psum`, and communication that `psum` alone.
 """
 
 import argparse
 import importlib.util
 import json
+import os
 import sys
 import tempfile
 import time
@@ -134,6 +135,8 @@ def main() -> None:
     if reason := namespaces.why_not():
         raise SystemExit(reason)
     with namespaces.hosts(REPLICAS, rate=f"{arguments.gbits}gbit") as hosts:
+        for host, cores in zip(hosts, np.array_split(sorted(os.sched_getaffinity(0)), REPLICAS)):
+            host.prefix += ["taskset", "--cpu-list", ",".join(map(str, cores))]
         table = with_replica(hosts, arguments.ratios)
         has_peer = not arguments.no_peer and importlib.util.find_spec("torch")
         peer = with_ddp(hosts, [row[0] for row in table]) if has_peer else [[]] * len(table)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from compiler.runtime.abi import align_up
-from compiler.runtime.program import Site
+from compiler.runtime.program import Collective, Site
 from transport.collectives import plans
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plans import (
@@ -82,6 +82,9 @@ def plan_on_host(
             exchange.sends.setdefault(reader, []).append(extent)
     local = tuple(peer for peer in plan.peers if hosts[peer] == hosts[replica])
     rounds = ((),) * len(exchanges)
+    is_swap = plan.reads_only_operands and len(plan.peers) == 1
+    if is_swap and site.collective is Collective.ALL_REDUCE:
+        plan = replace(plan, works_in_place=True)  # a stage overwrites only what has been sent
     return replace(plan, peers=local, rounds=rounds, scratch_bytes=buffers.free.offset), exchanges
 
 

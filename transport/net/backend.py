@@ -30,7 +30,7 @@ class NetBackend(Protocol):
     address: str  # what others pass to `send` to reach this backend
 
     def send(self, address: str, packet: Packet) -> None:
-        """Queues a packet, and never blocks. The caller does not change the frames afterwards."""
+        """Queues a copy of a packet, and never blocks."""
 
     def receive(self, timeout: float) -> Packet | None: ...
 
@@ -55,6 +55,8 @@ class TcpBackend:
     def send(self, address: str, packet: Packet) -> None:
         if address not in self._dialers:
             self._dialers[address] = Dialer(address, self._keys, beside=self._listener)
+            # Faster too: pyzmq opens a socket and wakes a thread to release an uncopied part.
+            self._dialers[address].socket.copy_threshold = wire.MAX_PART_BYTES + 1
         self._dialers[address].send(packet)
 
     def receive(self, timeout: float) -> Packet | None:
@@ -91,7 +93,7 @@ class MpiBackend:
         self.address = f"{_SCHEME}{communicator.rank}"
 
     def send(self, address: str, packet: Packet) -> None:
-        rank, parts = int(address.removeprefix(_SCHEME)), wire.encode(packet)
+        rank, parts = int(address.removeprefix(_SCHEME)), list(map(bytes, wire.encode(packet)))
         with self._lock:
             for number, part in enumerate(parts, 1):
                 tag = _LAST if number == len(parts) else _MORE

@@ -11,9 +11,11 @@ import numpy as np
 from compiler.hlo.types import Array
 from transport.net.peer_messages import DataChunk
 
-CHUNK_BYTES = 128 << 10  # small enough that encryption, the wire and decryption overlap
+# A flow has several chunks, so that encryption, the wire and decryption overlap. But a chunk costs
+# as much Python as the encryption of 128 KiB, so those of a long flow are larger.
+CHUNK_BYTES, MAX_CHUNK_BYTES, CHUNKS_IN_A_FLOW = 128 << 10, 512 << 10, 4
 WINDOW_BYTES = 4 << 20  # the most that a peer may have been sent and not yet consumed
-MAX_LEAD_CHUNKS = WINDOW_BYTES // CHUNK_BYTES // 2 - 1  # two peers' leads fit in one window
+MAX_LEAD_BYTES = WINDOW_BYTES // 2 - CHUNK_BYTES  # two peers' leads fit in one window
 CHUNK_OVERHEAD_BYTES = 256  # is added to each chunk's cost, so that tiny ones are bounded too
 
 
@@ -37,10 +39,6 @@ class PeerWindow:
     def has_credit(self) -> bool:
         return self.sent - self.acknowledged < WINDOW_BYTES
 
-    @property
-    def owes_credit(self) -> bool:
-        return self.consumed - self.announced >= WINDOW_BYTES // 4
-
     def accept(self, chunk: DataChunk) -> None:
         """Puts a chunk in the inbox, unless it is out of sequence or beyond the window."""
         if chunk.sequence != self.chunks_received or self.received - self.consumed >= WINDOW_BYTES:
@@ -63,8 +61,17 @@ class Flow:
     ) -> None:
         self.window = window
         self.outgoing, self.incoming = deque(_split(sends)), deque(_split(receives))
-        self.received_bytes = 0
-        self._lead = 0  # the chunks sent, less those consumed
+        self._sent_bytes = self._received_bytes = 0
+
+    def has_exchanged(self, nbytes: int) -> bool:
+        """Whether so many bytes have come, and as many have left, or else all that will."""
+        return self._received_bytes >= nbytes and (self._sent_bytes >= nbytes or not self.outgoing)
+
+    @property
+    def owes_credit(self) -> bool:
+        """Near a round's end it may owe more, as the next round's chunks will carry the credit."""
+        share = 4 if len(self.incoming) > 1 else 2
+        return self.window.consumed - self.window.announced >= WINDOW_BYTES // share
 
     @property
     def may_send(self) -> bool:
@@ -74,17 +81,19 @@ class Flow:
         come only when both had run dry. So each keeps in step with what it receives. Two peers
         cannot both be ahead once all has arrived, so this blocks neither for ever.
         """
-        is_ahead = bool(self.incoming) and self._lead >= MAX_LEAD_CHUNKS
+        lead = self._sent_bytes - self._received_bytes
+        is_ahead = bool(self.incoming) and lead >= MAX_LEAD_BYTES
         return bool(self.outgoing) and self.window.has_credit and not is_ahead
 
     def next_chunk(self, sender: str, site: int) -> DataChunk:
-        """Takes the next chunk to send. It is a copy, as the program may go on before it leaves."""
-        window, data = self.window, b"".join(view.data for view in self.outgoing.popleft())
+        """Takes the next chunk to send. It may be a view of the program's memory."""
+        window, views = self.window, self.outgoing.popleft()
+        data = views[0] if len(views) == 1 else np.concatenate(views)
         chunk = DataChunk(sender, window.run, window.chunks_sent, site, window.consumed, data)
         window.announced = window.consumed
         window.chunks_sent += 1
         window.sent += len(data) + CHUNK_OVERHEAD_BYTES
-        self._lead += 1
+        self._sent_bytes += len(data)
         return chunk
 
     def consume(self, chunk: DataChunk) -> bool:
@@ -96,19 +105,25 @@ class Flow:
             view[:] = source[start : start + len(view)]
             start += len(view)
         self.window.consumed += len(source) + CHUNK_OVERHEAD_BYTES
-        self.received_bytes += len(source)
-        self._lead -= 1
+        self._received_bytes += len(source)
         return True
+
+
+def chunk_bytes(flow_bytes: int) -> int:
+    """The size of the chunks of a flow of this length."""
+    return min(
+        max(flow_bytes // (CHUNKS_IN_A_FLOW * CHUNK_BYTES), 1) * CHUNK_BYTES, MAX_CHUNK_BYTES
+    )
 
 
 def _split(views: Sequence[Array]) -> Iterator[list[Array]]:
     """Regroups views of bytes into chunks, which are all full but for the last."""
     chunk: list[Array] = []
-    room = CHUNK_BYTES
+    size = room = chunk_bytes(sum(map(len, views)))
     for view in views:
         while len(view) > room:
             yield [*chunk, view[:room]]
-            view, chunk, room = view[room:], [], CHUNK_BYTES
+            view, chunk, room = view[room:], [], size
         chunk.append(view)
         room -= len(view)
     if chunk:

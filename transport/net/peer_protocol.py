@@ -111,7 +111,8 @@ class PeerProtocol:
         """Does one round of a collective. All the mappings are by replica.
 
         It sends and receives at once, so that two peers cannot both wait for credit. The stages run
-        in order, each as soon as its bytes are there.
+        in order, each as soon as its bytes are there and as many have been sent. So where two peers
+        swap arrays, a stage may overwrite its part of the one that is sent.
         """
         flows = {}
         for peer in sends.keys() | receives.keys():
@@ -120,7 +121,7 @@ class PeerProtocol:
         unfinished = dict(flows)
         advance = functools.partial(self._advance, site, addresses, unfinished)
         for stage in stages:
-            while any(flows[peer].received_bytes < n for peer, n in stage.due.items()):
+            while not all(flows[peer].has_exchanged(n) for peer, n in stage.due.items()):
                 yield from self._await(addresses[next(iter(unfinished))], advance)
             stage.run()
         while unfinished:
@@ -164,7 +165,7 @@ class PeerProtocol:
                 if chunk.site != site or not flow.consume(chunk):
                     self._status.peer, self._status.peer_site = peer, chunk.site
                     raise OperationStopped(Code.MISMATCH)
-            if window.owes_credit:
+            if flow.owes_credit:
                 window.announced = window.consumed
                 credit = messages.Credit(self._address, window.run, window.consumed)
                 self._send(addresses[peer], credit)

@@ -30,7 +30,8 @@ NUMBER = Shape(np.int64)
 def small_limits(monkeypatch):
     monkeypatch.setattr(flow_control, "CHUNK_BYTES", CHUNK)
     monkeypatch.setattr(flow_control, "WINDOW_BYTES", WINDOW)
-    monkeypatch.setattr(flow_control, "MAX_LEAD_CHUNKS", WINDOW // CHUNK // 2 - 1)
+    monkeypatch.setattr(flow_control, "MAX_LEAD_BYTES", WINDOW // 2 - CHUNK)
+    monkeypatch.setattr(flow_control, "MAX_CHUNK_BYTES", 2 * CHUNK)
     monkeypatch.setattr(remote_channels, "MAX_REPLY_VALUES", 2)
 
 
@@ -89,7 +90,9 @@ class Device:
         if isinstance(chunk := wire.from_packet(packet, PeerMessage), DataChunk):
             world.sent_bytes[self, target] += len(chunk.data)
             consumed = sum(map(np.count_nonzero, world.buffers.get((self, target), ())))
-            assert world.sent_bytes[self, target] - consumed < WINDOW + CHUNK, "beyond its credit"
+            assert world.sent_bytes[self, target] - consumed < WINDOW + 2 * CHUNK, (
+                "beyond its credit"
+            )
         packet = wire.decode([bytes(part) for part in wire.encode(packet)])
         if (self, target) in world.cut:
             return world.drop(packet)
