@@ -74,7 +74,7 @@ def _with_buckets(thunks: Sequence[Thunk], tuning: Tuning) -> list[Thunk]:
     thunks = [_within(thunk, tuning) for thunk in thunks]
     if not (sites := [at for at, thunk in enumerate(thunks) if _is_candidate(thunk, tuning)]):
         return thunks
-    uses, added = _Uses(thunks, tuning), defaultdict[int, list[Thunk]](list)
+    uses, added = _Uses(thunks, sites, tuning), defaultdict[int, list[Thunk]](list)
     for at in sites:
         whole = thunks[at]
         assert isinstance(whole, CallThunk)
@@ -112,8 +112,8 @@ def _starts_and_waits(
 class _Uses:
     """Which thunks of a list touch each buffer, and which no bucket may be in flight across."""
 
-    def __init__(self, thunks: Sequence[Thunk], tuning: Tuning) -> None:
-        self._tuning, self._end = tuning, len(thunks)
+    def __init__(self, thunks: Sequence[Thunk], sites: Sequence[int], tuning: Tuning) -> None:
+        self._tuning, self._end, self._sites = tuning, len(thunks), set(sites)
         self._touches: dict[Buffer, list[int]] = defaultdict(list)
         self._writes: dict[Buffer, list[int]] = defaultdict(list)
         self._fences = [at for at, thunk in enumerate(thunks) if _is_fence(thunk)]
@@ -155,7 +155,9 @@ class _Uses:
         if source is not target and not is_small:
             return at, at + 1
         hazards = self._fences, self._writes[source], self._touches[target]
-        ready = max(each[n - 1] + 1 if (n := bisect_left(each, at)) else 0 for each in hazards)
+        earlier = [each[n - 1] for each in hazards if (n := bisect_left(each, at))]
+        # An earlier all-reduce of the same buffer may be in flight until this one's own site.
+        ready = max(earlier, default=-1) + 1 if self._sites.isdisjoint(earlier) else at
         later = (each[n] for each in hazards if (n := bisect_right(each, at)) < len(each))
         is_unread = self._touches[target][-1] == at and target.kind is BufferKind.TEMPORARY
         return ready, at + 1 if is_unread and not is_small else min(later, default=self._end)

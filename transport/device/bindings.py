@@ -35,15 +35,17 @@ from transport.native.records import (
     function_address,
 )
 from transport.net.network import PeerNetwork
-from transport.net.peer_protocol import OnArrival, PeerProtocol, UnreachableError
+from transport.net.peer_protocol import EarlySends, OnArrival, PeerProtocol, UnreachableError
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.queues import Queue
 from transport.status import Code
 
 HostCall: TypeAlias = Callable[[Site, list[Array], list[Array]], object]
 OnReceive: TypeAlias = Callable[[int, list[Array]], object]
+_Extents: TypeAlias = dict[int, list[Extent]]  # by peer
 _Round: TypeAlias = tuple[SendRecvRound, list[OnArrival]]
 
+_Words = ctypes.POINTER(ctypes.c_int64)
 _Fetch = ctypes.CFUNCTYPE(ctypes.c_int32)
 _ExchangeFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 
@@ -154,6 +156,7 @@ class BoundProgram:
         self._has_receive_hook = on_receive is not None
         self._tables = tables = Tables()
         self._formats: list[object] = []
+        self._first_sends: dict[int, _Extents] = {}  # of each bucket, by the site of its start
         callback = _site_callback(device, program.sites, host_call, on_receive)
         self._callback = tables.function(callback)
         arena_bytes = program.arena_bytes(device.pool.threads)
@@ -235,7 +238,12 @@ class BoundProgram:
         self.end_offset = max(self.end_offset, end)
         if exchanges:
             stages = [[self._on_arrival(site, s, combiners) for s in e.stages] for e in exchanges]
-            run = _exchange_callback(device, number, list(zip(exchanges, stages)), record.table)
+            peek = None
+            if site.entry is Entry.START:
+                self._first_sends[number] = _sent_operands(site, exchanges[0])
+                peek = functools.partial(_early_sends, device, self._first_sends)
+            rounds = list(zip(exchanges, stages))
+            run = _exchange_callback(device, number, rounds, record.table, peek)
             record.exchange = self._tables.function(run)
         return self._tables.records([record])
 
@@ -245,27 +253,49 @@ class BoundProgram:
         return OnArrival(stage.due, run)
 
 
+def _views(extents: _Extents, base: int, offsets: Any) -> dict[int, list[Array]]:
+    return {
+        peer: [bytes_at(base + offsets[e.buffer] + e.offset, e.nbytes) for e in listed]
+        for peer, listed in extents.items()
+    }
+
+
+def _sent_operands(site: Site, exchange: SendRecvRound) -> _Extents:
+    """The sends of a first round that read only operands, and so could be made before it."""
+    count, sends = len(site.operands), exchange.sends.items()
+    return {peer: listed for peer, listed in sends if all(e.buffer < count for e in listed)}
+
+
+def _early_sends(device: DeviceContext, first_sends: dict[int, _Extents]) -> EarlySends | None:
+    assert device.progress_thread
+    if (bucket := device.progress_thread.next_bucket()) is None:
+        return None
+    addresses = ctypes.cast(bucket.buffers, _Words)
+    return EarlySends(bucket.site, _views(first_sends[bucket.site], 0, addresses))
+
+
 def _exchange_callback(
-    device: DeviceContext, site: int, rounds: Sequence[_Round], table: int
+    device: DeviceContext,
+    site: int,
+    rounds: Sequence[_Round],
+    table: int,
+    peek: Callable[[], EarlySends | None] | None,
 ) -> Any:
     """Returns the function through which a collective that spans hosts runs each of its rounds.
 
-    `table` is where the device lists the offsets of the site's buffers during a visit.
+    `table` is where the device lists the offsets of the site's buffers during a visit. `peek`
+    serves the last round.
     """
     base = device.memory.address
-    offsets = ctypes.cast(base + table, ctypes.POINTER(ctypes.c_int64))
-
-    def views(extents: dict[int, list[Extent]]) -> dict[int, list[Array]]:
-        return {
-            peer: [bytes_at(base + offsets[e.buffer] + e.offset, e.nbytes) for e in listed]
-            for peer, listed in extents.items()
-        }
+    offsets = ctypes.cast(base + table, _Words)
 
     def run(round: int) -> Code:
         assert device.network is not None
         exchange, stages = rounds[round]
-        arguments = site, device.addresses, views(exchange.sends), views(exchange.receives), stages
-        return device.network.run(PeerProtocol.send_recv, *arguments)
+        sends, receives = (_views(x, base, offsets) for x in (exchange.sends, exchange.receives))
+        arguments = site, device.addresses, sends, receives, stages
+        is_last = round == len(rounds) - 1
+        return device.network.run(PeerProtocol.send_recv, *arguments, peek if is_last else None)
 
     return _ExchangeFunction(functools.partial(device.call_python, run))
 

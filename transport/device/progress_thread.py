@@ -6,7 +6,7 @@ import ctypes
 
 from transport.native import buckets, waits
 from transport.native.library import native
-from transport.native.records import MAX_STARTED_BUCKETS, BucketQueue, DeviceRecord
+from transport.native.records import MAX_STARTED_BUCKETS, BucketQueue, BucketRecord, DeviceRecord
 from transport.native.waits import HostWaiter, SpinPolicy
 from transport.threads import service_thread
 
@@ -29,6 +29,11 @@ class ProgressThread:
         self._thread = service_thread("replica-buckets", native(buckets.serve_buckets), *arguments)
         self._thread.start()
         self._device.buckets = ctypes.addressof(self._queue)
+
+    def next_bucket(self) -> BucketRecord | None:
+        """The bucket that follows the one being reduced, if it has been started."""
+        address = native(buckets.next_bucket)(ctypes.addressof(self._queue))
+        return BucketRecord.from_address(address) if address else None
 
     def close(self) -> None:
         """Ends the thread. No run may be going on."""

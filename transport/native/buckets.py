@@ -13,7 +13,7 @@ from compiler.lir.value import Value
 from transport.native import records, routines
 from transport.native.collectives import run_schedule
 from transport.native.records import BucketQueue, DeviceRecord, SiteRecord
-from transport.native.routines import Record, check, routine, words
+from transport.native.routines import Record, check, return_if, routine, words
 from transport.native.waits import advance, wait
 from transport.status import Code
 
@@ -60,6 +60,14 @@ def start_bucket(f: Function, queue: Record, site: Record, number: Value, buffer
     bucket.ticket, bucket.site, bucket.float_mode = ticket, number, f.float_mode()
     words(_slot(queue, ticket))[0] = site.address
     advance(f, queue.part("started"), ticket)
+
+
+@routine(BucketQueue)
+def next_bucket(f: Function, queue: Record) -> None:
+    """Returns the `BucketRecord` that was started after the one being reduced, or else 0."""
+    ticket = queue.counter("ended").atomic_load() + 2
+    return_if(queue.counter("started").atomic_load() < ticket, 0)
+    f.return_(Record(SiteRecord, words(_slot(queue, ticket))[0]).bucket)
 
 
 @routine(DeviceRecord, SiteRecord)

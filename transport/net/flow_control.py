@@ -26,6 +26,7 @@ class PeerWindow:
     run: int
     chunks_sent: int = 0
     chunks_received: int = 0
+    chunks_early: int = 0  # of the next flow, which the one before has sent
     # The rest count the cost of chunks.
     sent: int = 0
     acknowledged: int = 0  # as much of `sent` as the peer has said that it consumed
@@ -61,7 +62,15 @@ class Flow:
     ) -> None:
         self.window = window
         self.outgoing, self.incoming = deque(_split(sends)), deque(_split(receives))
-        self._sent_bytes = self._received_bytes = 0
+        self._following: deque[list[Array]] = deque()
+        self._following_site = self._received_bytes = 0
+        early = (self.outgoing.popleft() for _ in range(window.chunks_early))
+        self._sent_bytes = sum(len(view) for views in early for view in views)
+        window.chunks_early = 0
+
+    def follow_with(self, site: int, sends: Sequence[Array]) -> None:
+        """Lets it go on to send the next flow's bytes, for as long as its own are arriving."""
+        self._following_site, self._following = site, deque(_split(sends))
 
     def has_exchanged(self, nbytes: int) -> bool:
         """Whether so many bytes have come, and as many have left, or else all that will."""
@@ -83,11 +92,14 @@ class Flow:
         """
         lead = self._sent_bytes - self._received_bytes
         is_ahead = bool(self.incoming) and lead >= MAX_LEAD_BYTES
-        return bool(self.outgoing) and self.window.has_credit and not is_ahead
+        return bool(self.outgoing or self._following) and self.window.has_credit and not is_ahead
 
     def next_chunk(self, sender: str, site: int) -> DataChunk:
         """Takes the next chunk to send. It may be a view of the program's memory."""
-        window, views = self.window, self.outgoing.popleft()
+        window = self.window
+        if not self.outgoing:
+            site, window.chunks_early = self._following_site, window.chunks_early + 1
+        views = (self.outgoing or self._following).popleft()
         data = views[0] if len(views) == 1 else np.concatenate(views)
         chunk = DataChunk(sender, window.run, window.chunks_sent, site, window.consumed, data)
         window.announced = window.consumed
@@ -111,9 +123,8 @@ class Flow:
 
 def chunk_bytes(flow_bytes: int) -> int:
     """The size of the chunks of a flow of this length."""
-    return min(
-        max(flow_bytes // (CHUNKS_IN_A_FLOW * CHUNK_BYTES), 1) * CHUNK_BYTES, MAX_CHUNK_BYTES
-    )
+    multiple = max(1, flow_bytes // (CHUNKS_IN_A_FLOW * CHUNK_BYTES))
+    return min(multiple * CHUNK_BYTES, MAX_CHUNK_BYTES)
 
 
 def _split(views: Sequence[Array]) -> Iterator[list[Array]]:

@@ -10,7 +10,6 @@ pong counts as a sleep in the device's status, so a slow link is never taken for
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -45,6 +44,13 @@ class OnArrival(NamedTuple):
 
     due: Mapping[int, int]
     run: Callable[[], object]
+
+
+class EarlySends(NamedTuple):
+    """What the next round will send, by replica, if that is already known and will not change."""
+
+    site: int
+    sends: Mapping[int, Sequence[Array]]
 
 
 class PeerProtocol:
@@ -107,19 +113,30 @@ class PeerProtocol:
         sends: Mapping[int, Sequence[Array]],
         receives: Mapping[int, Sequence[Array]],
         stages: Sequence[OnArrival],
+        peek: Callable[[], EarlySends | None] | None = None,
     ) -> Iterator[None]:
         """Does one round of a collective. All the mappings are by replica.
 
         It sends and receives at once, so that two peers cannot both wait for credit. The stages run
         in order, each as soon as its bytes are there and as many have been sent. So where two peers
         swap arrays, a stage may overwrite its part of the one that is sent.
+
+        `peek` is asked until it answers. What it gives is sent next, so that links stay busy.
         """
         flows = {}
         for peer in sends.keys() | receives.keys():
             window = self._window(addresses[peer], self._status.run)
             flows[peer] = Flow(window, sends.get(peer, ()), receives.get(peer, ()))
         unfinished = dict(flows)
-        advance = functools.partial(self._advance, site, addresses, unfinished)
+
+        def advance() -> bool:
+            nonlocal peek
+            if peek and (early := peek()):
+                peek = None
+                for peer in unfinished.keys() & early.sends.keys():
+                    unfinished[peer].follow_with(early.site, early.sends[peer])
+            return self._advance(site, addresses, unfinished)
+
         for stage in stages:
             while not all(flows[peer].has_exchanged(n) for peer, n in stage.due.items()):
                 yield from self._await(addresses[next(iter(unfinished))], advance)
@@ -171,6 +188,7 @@ class PeerProtocol:
                 self._send(addresses[peer], credit)
             if not (flow.outgoing or flow.incoming):
                 del flows[peer]
+                has_moved = True  # even if the round before sent it all
         self._status.peer = next(iter(flows), self._status.peer)
         return has_moved
 

@@ -15,7 +15,7 @@ from placer.topology import Topology
 from transport.collectives.algorithms import count_traffic
 from transport.collectives.plans import AllPairReads, PairReads, Traffic
 from transport.collectives.schedule import STAGE_BYTES
-from transport.net.flow_control import CHUNK_BYTES, WINDOW_BYTES
+from transport.net.flow_control import WINDOW_BYTES, chunk_bytes
 
 # An Ethernet frame of 1,514 bytes carries 1,448 of TCP's, and every second one is acknowledged.
 _FRAMING = 1514 / 1448
@@ -202,13 +202,14 @@ class _LoadCounter:
 
     def _receive(self, ends: _FlowEnds) -> None:
         messages = self._charge(ends, is_inward=True)
-        last_messages = self._seconds_at_one_end(1, ends.nbytes - (messages - 1) * CHUNK_BYTES)
+        last_bytes = ends.nbytes - (messages - 1) * _chunk_bytes(ends.nbytes)
+        last_messages = self._seconds_at_one_end(1, last_bytes)
         self._tails += self._by_member(ends, last_messages * ends.flows)
         np.maximum.at(self._largest, ends.members, ends.nbytes)
 
     def _charge(self, ends: _FlowEnds, is_inward: bool) -> Array:
         """Charges the members and the links on their side. Returns the messages in each flow."""
-        messages: Array = np.maximum(1, -(-ends.nbytes // CHUNK_BYTES))
+        messages: Array = np.maximum(1, -(-ends.nbytes // _chunk_bytes(ends.nbytes)))
         handling = self._seconds_at_one_end(messages, ends.nbytes)
         self._handling += self._by_member(ends, handling * ends.flows)
         fabric, on_wire = self._fabric, ends.nbytes + messages * _MESSAGE_BYTES
@@ -239,10 +240,15 @@ class _LoadCounter:
         if self._messages:
             is_far, largest = bool(links[-1] >= 2 * self._fabric.hosts), int(self._largest.max())
             latency = self._topology.latency + is_far * self._topology.rack_latency
-            first_message = self._seconds_at_one_end(1, min(largest, CHUNK_BYTES))
+            first_message = self._seconds_at_one_end(1, min(largest, chunk_bytes(largest)))
             unoverlapped = float(first_message + self._tails.max())
             credits = 2 * latency * (max(0, largest - 1) // WINDOW_BYTES)
             busiest = float((self._handling + summing - last_stage).max())
             device_bound = max(0.0, busiest - unoverlapped)
         seconds = latency, unoverlapped, device_bound, local, credits
         return LinkLoad(links, loads, self._messages, *seconds)
+
+
+def _chunk_bytes(flow_bytes: Array) -> Array:
+    lengths, places = np.unique(flow_bytes, return_inverse=True)
+    return np.array([chunk_bytes(length) for length in lengths.tolist()], np.int64)[places]

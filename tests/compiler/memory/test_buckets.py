@@ -46,9 +46,6 @@ def run(program, arguments, *, in_buckets):
                 result[...] = total
 
     def start(number, operands, results):
-        pending = {x.ctypes.data for _, earlier, *_ in started.values() for x in earlier}
-        if pending.intersection(x.ctypes.data for x in operands):  # the sum of a sum
-            reduce_started(number)
         sums = [x + x for x in operands]
         for result in results:
             result[...] = np.nan
@@ -111,6 +108,16 @@ def test_no_bucket_is_in_flight_across_a_feed():
         return replica.psum((first + 1, second, np.tanh(second) @ x))
 
     assert calls(compiled(fed, np.ones((300, 300), np.float32))) == "OssCww"
+
+
+def test_a_sum_of_a_sum_starts_only_once_the_first_has_been_waited_for():
+    def twice(x):
+        first = replica.psum((x @ x, x.T @ x))
+        return replica.psum((first[0], np.tanh(np.tanh(x @ x.T) @ x) @ x)), first[1] + 1
+
+    arguments = (np.random.default_rng(0).normal(0, 0.2, (33, 33)).astype(np.float32),)
+    program = compiled(twice, *arguments, **EAGER)
+    assert run(program, arguments, in_buckets=True) == run(program, arguments, in_buckets=False)
 
 
 def random_function(seed):

@@ -13,14 +13,16 @@ from compiler.hlo.shape import Shape
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective, Site
+from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.net.backend import TcpBackend
 from transport.net.network import PeerNetwork
+from transport.net.peer_messages import PeerMessage
 from transport.status import Code, ExecutorState, is_stuck
 
 KEYS = Keys.generate()
-SHAPES = [Shape(np.float32, (count,)) for count in (70_001, 0, 9)]
-STARTS, WHOLE, WAITS = range(3), 3, range(4, 7)
+SHAPES = [Shape(np.float32, (count,)) for count in (70_001, 700_001, 0, 9)]
+STARTS, WHOLE, WAITS = range(4), 4, range(5, 9)
 
 
 def across(hosts, silence_seconds=20):
@@ -52,7 +54,7 @@ class Sums:
     def call(self, *numbers):
         for number in numbers:
             arrays = self._arrays if number == WHOLE else self._arrays[number : number + 1]
-            pointers = (ctypes.c_void_p * 6)(*(x.ctypes.data for x in arrays * 2))
+            pointers = (ctypes.c_void_p * 8)(*(x.ctypes.data for x in arrays * 2))
             entry = abi.EntryPoint(getattr(self._run.runtime, self._run.sites[number].entry.value))
             if code := entry(self._run.runtime.context, number, pointers):
                 raise Ended(code)
@@ -89,6 +91,26 @@ def test_a_bound_program_gives_the_same_bits_wherever_its_replicas_move():
             assert rig.finish() == [Code.OK] * 4
 
 
+def test_the_next_bucket_is_sent_while_one_still_waits_for_its_peer():
+    sites = set()
+
+    def body(run):
+        if run.replica:
+            eventually(lambda: 1 in sites)
+        check_sums(run)
+
+    with across("ab") as rig:
+        backend = rig.networks[0]._backend
+        send = backend.send
+
+        def noting_sites(address, packet):
+            sites.add(getattr(wire.from_packet(packet, PeerMessage), "site", None))
+            send(address, packet)
+
+        backend.send = noting_sites
+        rig.run(bucketed(range(2)), body)
+
+
 def test_a_group_on_one_host_and_a_group_on_two_share_a_program():
     with across("aaab") as rig:
         rig.run(bucketed([0, 1], [2, 3]), check_sums)
@@ -107,7 +129,7 @@ def test_buckets_are_reduced_while_the_program_makes_no_call():
 def test_another_collective_first_waits_for_the_buckets():
     def body(run):
         (sums := Sums(run)).call(*STARTS)
-        assert run.call(7, 1.0, private=True) == [3]
+        assert run.call(9, 1.0, private=True) == [3]
         assert sums.are_right()
         sums.call(WHOLE, *WAITS)
 
@@ -123,7 +145,7 @@ def test_a_bucket_that_a_peer_never_starts_is_stuck_and_an_abort_leaves_nothing_
 
     with across("ab") as rig:
         rig.start(bucketed(range(2)), body)
-        eventually(lambda: rig.memories[0].status().site == 2)
+        eventually(lambda: rig.memories[0].status().site == 1)
         assert until_stuck(rig.memories[0]).peer == 1
         assert rig.abort()[0] is (Code.ABORTED if waits else Code.OK)
         rig.run(bucketed(range(2)), check_sums)
@@ -131,10 +153,10 @@ def test_a_bucket_that_a_peer_never_starts_is_stuck_and_an_abort_leaves_nothing_
 
 def test_mismatched_buckets_fail_the_run_at_their_sites():
     with across("ab") as rig:
-        rig.start(bucketed(range(2)), lambda run: Sums(run).call(2 * run.replica, 1, WAITS[1]))
+        rig.start(bucketed(range(2)), lambda run: Sums(run).call(3 * run.replica, 1, WAITS[1]))
         assert rig.finish() == [Code.MISMATCH] * 2
         status = rig.memories[0].status()
-        assert (status.site, status.peer, status.peer_site) == (0, 1, 2)
+        assert (status.site, status.peer, status.peer_site) == (0, 1, 3)
         rig.run(bucketed(range(2)), check_sums)
 
 

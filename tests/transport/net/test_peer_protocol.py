@@ -4,6 +4,7 @@ The model is the network, the clock, the programs and the coordinator. A seed de
 all events, and which faults happen. Every program would finish on a sound network.
 """
 
+import functools
 import itertools
 import random
 from collections import Counter, deque
@@ -16,7 +17,13 @@ from compiler.hlo.shape import Shape
 from transport.messages import wire
 from transport.net import flow_control, remote_channels
 from transport.net.peer_messages import DataChunk, FetchReply, PeerMessage
-from transport.net.peer_protocol import OnArrival, OperationStopped, PeerProtocol, UnreachableError
+from transport.net.peer_protocol import (
+    EarlySends,
+    OnArrival,
+    OperationStopped,
+    PeerProtocol,
+    UnreachableError,
+)
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code, ExecutorState, is_stuck
 
@@ -115,8 +122,10 @@ class Device:
 
     def execute(self, run, operations):
         self.status.run, self.status.state = run, ExecutorState.COMPUTING
-        for operation, *arguments in operations:
+        for (operation, *arguments), following in itertools.zip_longest(operations, operations[1:]):
             self.status.progress += 1
+            if operation is Device.exchange and following and following[0] is operation:
+                arguments.append(functools.partial(self.peek, *following[1:]))
             yield from operation(self, *arguments)
             yield
 
@@ -133,14 +142,24 @@ class Device:
         self.program, self.status.state = None, ExecutorState.IDLE
         self.status.progress += 1
 
-    def exchange(self, step, sizes):
+    def sends(self, step, sizes):
+        return {
+            target.number: np.split(
+                payload(n, self.status.run, step, self.number, target.number), [n // 3]
+            )
+            for (source, target), n in sizes.items()
+            if source is self
+        }
+
+    def peek(self, step, sizes):
+        return EarlySends(0, self.sends(step, sizes)) if self.world.chance.random() < 0.3 else None
+
+    def exchange(self, step, sizes, peek=None):
         """One round of a collective. `sizes` has the bytes that go from one device to another."""
-        sends, receives, stages = {}, {}, []
+        sends, receives, stages = self.sends(step, sizes), {}, []
         for (source, target), nbytes in sizes.items():
             data = payload(nbytes, self.status.run, step, source.number, target.number)
-            if source is self:
-                sends[target.number] = np.split(data, [nbytes // 3])
-            elif target is self:
+            if target is self:
                 self.world.buffers.setdefault((source, self), []).append(got := np.zeros_like(data))
                 receives[source.number] = np.split(got, [nbytes // 2])
                 for due in (nbytes // 2, nbytes):
@@ -150,7 +169,7 @@ class Device:
 
                     stages.append(OnArrival({source.number: due}, check))
         addresses = {device.number: device.address for device in self.world.devices}
-        yield from self.protocol.send_recv(0, addresses, sends, receives, stages)
+        yield from self.protocol.send_recv(0, addresses, sends, receives, stages, peek)
 
     def put(self, channel):
         while channel.resetting:
