@@ -51,7 +51,7 @@ class ClusterExecutable(Executable):
         called = (site.callback for site in program.sites if site.callback is not None)
         module, numbers = self.module, range(1 + max(called, default=-1))
         lowered = module.lowered([functools.partial(_call_back, self._running, n) for n in numbers])
-        client, options = self._workers().client, CompileOptions(donate=module.donated)
+        client, options = self._workers().client, self._workers().options(module)
         self.function = ClusterFunction(lowered, client, options, None, module.devices, program)
 
     def blocks(self, run: Run) -> list[Block]:
@@ -83,9 +83,13 @@ class Workers:
         self._submitted: dict[int, Future[Any]] = {}  # by the address of the run
         self._cancelling = threading.Lock()
 
+    def options(self, module: CompiledModule) -> CompileOptions:
+        """A simulated cluster's programs are traced, since a script has no way to ask for that."""
+        return CompileOptions(donate=module.donated, trace=self.client.session.link.is_simulated)
+
     def compile(self, module: CompiledModule) -> CompiledModule:
         """The module with code for this cluster, whose own may be unlike this host's."""
-        options, target = CompileOptions(donate=module.donated), self.client.cluster.target
+        options, target = self.options(module), self.client.cluster.target
         count = len(module.devices)
         program = self.client.loader.generate(module.computation, None, options, target, count)
         return replace(module, program=program)
