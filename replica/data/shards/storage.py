@@ -120,7 +120,7 @@ class Storage:
     def open(self, file: File) -> Any:
         """Opens a file for reading, in a form that both pyarrow and Python take."""
         if is_local(file.url):
-            if _end_checksum(file.url) != file.checksum:
+            if self._copies_before is not None and _end_checksum(file.url) != file.checksum:
                 raise self._change_error(file)
             return pa.OSFile(file.url)
         system, path = self._locate(file.url)
@@ -131,7 +131,7 @@ class Storage:
         if is_local(file.url):
             status = os.stat(file.url)
             is_copy = self._copies_before is not None and status.st_ctime < self._copies_before
-            is_same = is_copy or _local_version(status) == file.version
+            is_same = is_copy or _is_unwritten(file.version, _local_version(status))
             if not is_same or status.st_size != file.size:
                 raise self._change_error(file)
         else:
@@ -238,7 +238,14 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _local_version(status: os.stat_result) -> str:
-    return f"{status.st_ino}:{status.st_mtime_ns}"
+    attributes = status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+    return f"{status.st_ino}:{status.st_mtime_ns}/{attributes}/{status.st_ctime_ns}"
+
+
+def _is_unwritten(then: str, now: str) -> bool:
+    """Only the change time shows a write that is backdated, but links and chmod move it too."""
+    (identity, attributes, _), (new_identity, new_attributes, _) = then.split("/"), now.split("/")
+    return then == now or (identity == new_identity and attributes != new_attributes)
 
 
 def _end_checksum(path: str) -> int:

@@ -89,7 +89,7 @@ class CsvDecoder(Decoder):
                     doubt = name, rows + row, cells[row].as_py().strip()
             if marks:
                 return "." if "." in marks else ","
-            if dialect.delimiter == "," and (doubt is None or "." in doubt[2]):
+            if dialect.delimiter == "," and doubt and "." in doubt[2]:
                 return "."
             rows += len(table)
         if doubt and (dialect.delimiter == ";" or "," in doubt[2]):
@@ -170,7 +170,8 @@ def _read_rows(stream: IO[bytes]) -> bytes:
 
 def _split(text: bytes, dialect: Dialect, names: Sequence[str]) -> Any:
     """The cells of the named columns, as text. Rows in which every cell is empty are left out."""
-    blank = rb"\n[ \t\r%b]*(?=\n)" % re.escape(dialect.delimiter.encode())
+    quotes = b'|""' if len(dialect.names) > 1 else b""  # alone, they are a null
+    blank = rb"[\r\n](?:[ \t%b]%b)+(?=[\r\n])" % (re.escape(dialect.delimiter.encode()), quotes)
     text = re.sub(blank, b"", b"\n" + text + b"\n")
     keys = [str(dialect.names.index(name)) for name in names]
     uneven = []

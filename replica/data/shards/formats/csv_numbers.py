@@ -26,6 +26,8 @@ def _first(is_chosen: Any) -> int | None:
 
 def decimal_evidence(cells: Any) -> tuple[set[str], int | None]:
     """The decimal marks that some cells prove, and the first row that might have either."""
+    if _cast(cells, "int64") is not None:
+        return set(), None
     is_unsure = _matches(cells, r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$")
     sure, marks = cells.filter(pc.invert(is_unsure)), set()
     for mark, other in _OTHER.items():
@@ -65,18 +67,19 @@ def parse(cells: Any, element: str, decimal: str) -> Any:
 
 def infer(cells: Any, decimal: str) -> tuple[str, dict[str, RowError]]:
     """The narrowest type that holds the cells, and the rows that rule out wider ones."""
-    for is_normalised in (True,) if decimal == "," else (False, True):
+    # Arrow reads +1 only as a float, and 0x10 as an integer.
+    is_plain = decimal == "." and not _has_any(cells, "+x")
+    for is_normalised in (False, True) if is_plain else (True,):
         plain = _normalise(cells, decimal) if is_normalised else cells
-        for element in "int64", "uint64", "float64", "bool":
+        for element in ("int64", "uint64", "float64", "bool") if not _has_any(cells, "x") else ():
             if (numbers := _cast(plain, element)) is not None:
-                if element == "float64" and not is_normalised and _has_plus(cells):
-                    break
                 return _checked(plain, numbers, element)
     raise _text_error(cells, plain)
 
 
-def _has_plus(cells: Any) -> bool:
-    return bool(pc.any(pc.starts_with(cells, "+")).as_py())
+def _has_any(cells: Any, characters: str) -> bool:
+    text = b"".join(chunk.buffers()[2] or b"" for chunk in cells.chunks).lower()
+    return any(character in text for character in characters.encode())
 
 
 def _checked(cells: Any, numbers: Any, element: str) -> tuple[str, dict[str, RowError]]:
