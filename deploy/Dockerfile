@@ -12,6 +12,7 @@ COPY compiler compiler
 COPY transport transport
 COPY placer placer
 COPY replica replica
+COPY jax_plugins jax_plugins
 COPY deploy deploy
 RUN pip install --no-cache-dir '.[mpi,ray]' 'ray[default]~=2.61.0' \
     && useradd --create-home --uid 1000 replica

@@ -260,10 +260,8 @@ class Function:
             self.call("llvm.aarch64.isb", self.constant(S32, 15))
 
     def cycles(self) -> Value:
-        """The core's time-stamp counter, as a u64."""
-        if self.target.is_x86:
-            return self.call("llvm.readcyclecounter", returns=U64)
-        return self.call("llvm.readsteadycounter", returns=U64)
+        """The core's time-stamp counter (on AArch64, `CNTVCT_EL0`), as a u64."""
+        return self.call("llvm.readcyclecounter", returns=U64)
 
     def float_mode(self) -> Value:
         """The thread's floating-point control register, as an s64."""

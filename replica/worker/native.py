@@ -37,6 +37,8 @@ class NativeDevice:
 
     def __init__(self, threads: int, network: PeerNetwork | None) -> None:
         self._network, self.memory = network, DeviceMemory.create()
+        if network:  # started by another, and so perhaps in a container of its own
+            self.memory.lend()
         self._launches = LaunchQueue([self.memory])
         self._executor: DeviceExecutor | None = None  # made once it is known which replica this is
         self._peers = {self.memory.locator: self.memory}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import zmq
@@ -19,6 +21,7 @@ from replica.worker.native import NativeDevice
 from replica.worker.termination import TerminationGuard
 from transport.messages import wire
 from transport.net.network import PeerNetwork
+from transport.threads import service_thread
 
 _POLL_MILLISECONDS = 500
 _HEARTBEAT_SECONDS = 0.9
@@ -88,13 +91,34 @@ def serve(
                     heartbeat = messages.Heartbeat()
                     _configure_process(message, network)
                     if not termination.handle(message):
-                        worker.handle(message)
+                        with _beating_if_slow(message, connection):
+                            worker.handle(message)
     except BaseException:
         worker.close()  # or a thread that waits on a queue would keep the process from exiting
         raise
     finally:
         termination.close()
     return False
+
+
+@contextlib.contextmanager
+def _beating_if_slow(message: Message, connection: CoordinatorConnection) -> Iterator[None]:
+    """Lends the connection to a thread that sends heartbeats, while programs are being bound."""
+    if not isinstance(message, messages.Load | messages.Prepare):
+        yield
+        return
+
+    def beat() -> None:
+        while not is_done.wait(_HEARTBEAT_SECONDS):
+            connection.send(codec.encode(messages.Heartbeat()))
+
+    is_done = threading.Event()
+    (thread := service_thread("replica-heartbeat", beat)).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
 
 
 def _configure_process(message: Message, network: PeerNetwork | None) -> None:

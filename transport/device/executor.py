@@ -13,6 +13,7 @@ from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program
 from transport.device.bindings import BoundProgram, DeviceContext, HostCall, OnReceive, Routes
 from transport.device.thread_pool import ThreadPool
+from transport.messages.descriptors import reserve_descriptors
 from transport.native import launches, waits
 from transport.native.library import native
 from transport.native.records import MAX_REPLICAS, MAX_SLOTS, DeviceRecord, Peer, Tables
@@ -24,6 +25,8 @@ from transport.status import Code, ExecutorState
 from transport.threads import service_thread
 
 IDLE_SECONDS = 5.0  # after which unused pages are given back
+_DESCRIPTORS_PER_DIALED_PEER = 3  # a connection each way, and the socket's own
+_PEERS_BEYOND_ONE_PER_HOST = 2 * MAX_REPLICAS.bit_length()  # of halving and doubling, and permutes
 
 
 class DeviceExecutor:
@@ -108,11 +111,9 @@ class DeviceExecutor:
         is_remote = [host != hosts[self.replica] for host in hosts]
         if is_remote != [isinstance(peer, str) for peer in peers]:
             raise InvalidArgumentError(f"exactly the other hosts' replicas need addresses: {hosts}")
-        self._context.addresses = {r: p for r, p in enumerate(peers) if isinstance(p, str)}
+        self._set_addresses({r: p for r, p in enumerate(peers) if isinstance(p, str)}, hosts)
         for record, peer in zip(self._peer_records, peers):
-            if isinstance(peer, str):
-                self._network_to(peer)
-            else:
+            if not isinstance(peer, str):
                 record.memory = peer.address
         self._peers, self._record.replica_count = tuple(peers), len(peers)
         neighbours = [r for r, remote in enumerate(is_remote) if not remote]
@@ -122,6 +123,18 @@ class DeviceExecutor:
             self._context.hosts = hosts
             for bound in self._bound.values():
                 bound.bind_sites()
+
+    def _set_addresses(self, addresses: dict[int, str], hosts: Sequence[Hashable]) -> None:
+        """Peers are dialed when a plan first uses them, but room is made for that now."""
+        context, others = self._context, len(set(hosts)) - 1
+        if addresses:
+            self._network_to(next(iter(addresses.values())))
+            dialed = min(len(addresses), others + _PEERS_BEYOND_ONE_PER_HOST)
+            count = _DESCRIPTORS_PER_DIALED_PEER * dialed + len(hosts) - len(addresses)
+            reserve_descriptors(count, f"a worker's peers on {others + 1:,} hosts")
+        if context.network:
+            context.network.disconnect(set(context.addresses.values()) - set(addresses.values()))
+        context.addresses = addresses
 
     def _pin_thread(self, local_rank: int, local_count: int) -> None:
         """Pins a single-threaded replica to a core, if replicas are a multiple of the cores.

@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 import zmq
 
-from compiler.errors import FailedPreconditionError, InvalidArgumentError
+from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from transport import forks
 from transport.messages import wire
+from transport.messages.descriptors import raise_descriptor_limit
 from transport.messages.keys import Keys
 from transport.messages.private_addresses import PrivateAddress
 from transport.messages.wire import Packet
@@ -33,10 +34,12 @@ logger = logging.getLogger("replica.transport")
 
 _IPC, _TCP = "ipc://", "tcp://"
 _DOMAIN = "replica"
+_MAX_SOCKETS = 65535
 _LINGER_MS = 200  # lets a last message out, without holding up an exit
 _HANDSHAKE_MS = 5000
 _CONNECT_MS = 3500  # or the kernel's retries would grow ever further apart while a link is cut
 _LONGEST_SECONDS = 1e6  # whose milliseconds fit a socket option
+_KEEP_ALIVE = 30, 10, 6  # seconds idle, seconds between probes, and probes
 # A listener that cannot decrypt a handshake just hangs up. So does one that is restarting, and a
 # port forwarder with nothing behind it, but those do not greet as a ZeroMQ socket does.
 _HANG_UPS_BETWEEN_GREETINGS = 3
@@ -51,6 +54,7 @@ class _Endpoint:
     """A socket, with a ZeroMQ context of its own or that of the socket `beside`.
 
     A TCP connection is dropped once its data has gone unacknowledged for `ack_timeout_seconds`.
+    Without that it is probed when idle, so that no firewall forgets it and no dead one stays open.
     """
 
     def __init__(
@@ -71,7 +75,16 @@ class _Endpoint:
         self.address = address
         self._owns_context = beside is None
         self._context: zmq.Context[Any] = beside._context if beside else zmq.Context()
-        self.socket: zmq.Socket[bytes] = self._context.socket(kind)
+        if (
+            self._owns_context and kind == zmq.ROUTER
+        ):  # others may join it, and the default is 1,023
+            self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        try:
+            self.socket: zmq.Socket[bytes] = self._context.socket(kind)
+        except zmq.ZMQError as error:
+            raise ResourceExhaustedError(
+                f"cannot open a socket for {address}: {error}; raise `ulimit -n`"
+            ) from None
         self.socket.sndhwm = self.socket.rcvhwm = 0
         self.socket.maxmsgsize = wire.MAX_PART_BYTES + 1024  # CURVE adds a few bytes
         self.socket.linger = _LINGER_MS
@@ -80,6 +93,9 @@ class _Endpoint:
         self.socket.connect_timeout = _CONNECT_MS
         if ack_timeout_seconds is not None:
             self.socket.tcp_maxrt = math.ceil(min(ack_timeout_seconds, _LONGEST_SECONDS) * 1000)
+        else:
+            self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, _KEEP_ALIVE[0]
+            self.socket.tcp_keepalive_intvl, self.socket.tcp_keepalive_cnt = _KEEP_ALIVE[1:]
         self._poller = zmq.Poller()
         self._poller.register(self.socket, _POLLIN)
 
@@ -93,7 +109,11 @@ class _Endpoint:
             raise FailedPreconditionError(f"cannot {verb} {self.address}: {reason}") from None
 
     def _open_monitor(self, events: int) -> zmq.Socket[bytes]:
-        return self.socket.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
+        self.socket.monitor(address := f"inproc://monitor-{secrets.token_hex(8)}", events)
+        monitor: zmq.Socket[bytes] = self._context.socket(zmq.PAIR)
+        monitor.rcvhwm = 0  # a full one would block the I/O thread, and with it every socket
+        monitor.connect(address)
+        return monitor
 
     def _incoming(self, timeout: float | None) -> Iterator[list[memoryview] | None]:
         """Yields each packet's parts until the time is up, and None whenever no more are there."""
@@ -135,6 +155,7 @@ class Listener(_Endpoint):
         self._authenticator: ThreadAuthenticator | None = None
         self.socket.router_mandatory = True
         if keys is not None:
+            raise_descriptor_limit()  # there is no telling how many peers will come
             self._admit_only(keys)
         with self._closing_on_error("listen on"):
             self._bind()
@@ -211,7 +232,7 @@ class _AllowList:
         return key == self._allowed
 
 
-class Dialer(_Endpoint):
+class Sender(_Endpoint):
     """A client socket (DEALER). It connects when the listener is up, and again after a drop."""
 
     def __init__(
@@ -226,6 +247,23 @@ class Dialer(_Endpoint):
             self.socket.curve_serverkey = keys.listener_public
             self.socket.curve_publickey = keys.dialer_public
             self.socket.curve_secretkey = keys.dialer_secret
+        self._before_connecting(keys)
+        with self._closing_on_error("connect to"):
+            self.socket.connect(address)
+
+    def _before_connecting(self, keys: Keys | None) -> None:
+        pass
+
+    def send(self, packet: Packet) -> None:
+        # A refused socket has nowhere to queue; a `Dialer` reports the refusal.
+        with contextlib.suppress(zmq.Again):
+            self._send_parts(wire.encode(packet))
+
+
+class Dialer(Sender):
+    """A `Sender` that also receives and follows its handshakes, which takes two more sockets."""
+
+    def _before_connecting(self, keys: Keys | None) -> None:
         self._has_keys, self._hang_ups = keys is not None, 0
         self._was_greeted = self._is_refused = self._is_connected = self._has_disconnected = False
         self._fd = -1  # of the present connection
@@ -239,14 +277,7 @@ class Dialer(_Endpoint):
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         )
         self._poller.register(self._handshakes, zmq.POLLIN)
-        with self._closing_on_error("connect to"):
-            self.socket.connect(address)
         forks.register(self)
-
-    def send(self, packet: Packet) -> None:
-        # A refused socket has nowhere to queue; `receive` reports the refusal.
-        with contextlib.suppress(zmq.Again):
-            self._send_parts(wire.encode(packet))
 
     def receive(self, timeout: float | None = None) -> Packet | None:
         """Returns the next well-formed packet, or None once the time is up. Raises if refused."""

@@ -11,14 +11,16 @@ from typing import Any, Protocol
 from compiler.runtime.serialization import Payload
 from transport.messages import wire
 from transport.messages.keys import Keys
-from transport.messages.sockets import Dialer, Listener
+from transport.messages.sockets import Listener, Sender
 from transport.messages.wire import Packet
+from transport.threads import service_thread
 
 _SCHEME = "mpi://"
 _MORE, _LAST = 1, 2  # the tags of a packet's parts
 _BUSY_SECONDS = 0.002  # after any traffic, for which the backend polls without sleeping
 _LONGEST_SLEEP_SECONDS = 0.01
 _LINGER_SECONDS = 0.2
+_SHORTEST_SLEEP_SECONDS = 0.00025
 
 
 class NetBackend(Protocol):
@@ -49,12 +51,12 @@ class TcpBackend:
     def __init__(self, listen: str, keys: Keys) -> None:
         self._keys = keys
         self._listener = Listener(listen, keys)
-        self._dialers: dict[str, Dialer] = {}
+        self._dialers: dict[str, Sender] = {}
         self.address = self._listener.address
 
     def send(self, address: str, packet: Packet) -> None:
         if address not in self._dialers:
-            self._dialers[address] = Dialer(address, self._keys, beside=self._listener)
+            self._dialers[address] = Sender(address, self._keys, beside=self._listener)
             # Faster too: pyzmq opens a socket and wakes a thread to release an uncopied part.
             self._dialers[address].socket.copy_threshold = wire.MAX_PART_BYTES + 1
         self._dialers[address].send(packet)
@@ -78,6 +80,7 @@ class MpiBackend:
     """A `NetBackend` on a communicator that nothing else uses, such as a `Dup()` of the world.
 
     MPI has no wait with a timeout, so `receive` polls, less often the longer the silence lasts.
+    MPI moves a large send along only during a call, so a thread polls while any is unfinished.
     Calls are serialised here, but MPI must allow them from any thread.
     """
 
@@ -91,6 +94,9 @@ class MpiBackend:
         self._parts: dict[int, list[Payload]] = defaultdict(list)  # of unfinished messages, by rank
         self._active_at = 0.0
         self.address = f"{_SCHEME}{communicator.rank}"
+        self._has_unfinished_sends, self._is_closed = threading.Event(), False
+        self._thread = service_thread("replica-mpi-sends", self._finish_sends)
+        self._thread.start()
 
     def send(self, address: str, packet: Packet) -> None:
         rank, parts = int(address.removeprefix(_SCHEME)), list(map(bytes, wire.encode(packet)))
@@ -98,6 +104,23 @@ class MpiBackend:
             for number, part in enumerate(parts, 1):
                 tag = _LAST if number == len(parts) else _MORE
                 self._sending.append((self._communicator.Isend(part, rank, tag), part))
+            self._active_at = time.monotonic()
+            self._test_sends()
+            if self._sending and not self._has_unfinished_sends.is_set():
+                self._has_unfinished_sends.set()
+
+    def _finish_sends(self) -> None:
+        while self._has_unfinished_sends.wait() and not self._is_closed:
+            quiet = time.monotonic() - self._active_at
+            time.sleep(min(max(quiet / 8, _SHORTEST_SLEEP_SECONDS), _LONGEST_SLEEP_SECONDS))
+            with self._lock:
+                self._test_sends()
+                if not (self._sending or self._is_closed):
+                    self._has_unfinished_sends.clear()
+
+    def _test_sends(self) -> None:
+        while self._sending and self._sending[0][0].Test():
+            self._sending.popleft()
             self._active_at = time.monotonic()
 
     def receive(self, timeout: float) -> Packet | None:
@@ -116,9 +139,7 @@ class MpiBackend:
 
     def _poll(self) -> list[Payload] | None:
         """Moves transfers along, and returns the parts of a packet if one is complete."""
-        while self._sending and self._sending[0][0].Test():
-            self._sending.popleft()
-            self._active_at = time.monotonic()
+        self._test_sends()
         while found := self._communicator.Improbe(status=self._status):
             part = bytearray(self._status.Get_count())
             self._receiving.append((found.Irecv(part), part, self._status.source, self._status.tag))
@@ -137,3 +158,7 @@ class MpiBackend:
         deadline = time.monotonic() + _LINGER_SECONDS
         while self._sending and time.monotonic() < deadline:
             self.receive(_LONGEST_SLEEP_SECONDS)
+        with self._lock:
+            self._is_closed = True
+            self._has_unfinished_sends.set()
+        self._thread.join()  # or it might call MPI once that has been finalized

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVarTuple
 
 from transport.native.waits import SLEEP_SECONDS
@@ -70,6 +70,12 @@ class PeerNetwork:
         with self._lock:
             if self._protocol:
                 self._protocol.receiver.deliver_all()
+
+    def disconnect(self, addresses: Iterable[str]) -> None:
+        """Stops dialing peers that have gone."""
+        with self._lock:
+            for address in addresses:
+                self._backend.disconnect(address)
 
     def close(self) -> None:
         if not self._closed.is_set():

@@ -76,6 +76,10 @@ class DeviceMemory:
         first_page = (segment := SharedSegment.attach(locator)).map(0, mmap.PAGESIZE)
         return DeviceMemory(segment, ControlBlock.from_address(first_page.address).heap_bytes)
 
+    def lend(self) -> None:
+        """Lets processes in other containers of this host attach too."""
+        self._segment.lend()
+
     def close(self) -> None:
         """Closes the segment. It is freed once every process has done so and dropped its views."""
         self._segment.close()

@@ -22,6 +22,7 @@ from compiler.errors import ReplicaLostError, ResourceExhaustedError
 from compiler.hlo.types import Array
 from transport import forks
 from transport.native.records import HUGE_PAGE_BYTES
+from transport.shm import lending
 
 _NO_ACCESS, _FIXED, _NO_RESERVE = 0, 0x10, 0x4000  # Linux's, which the mmap module lacks
 
@@ -73,7 +74,10 @@ class MappedRange:
         return np.asarray(self)
 
     def release(self, offset: int, nbytes: int) -> None:
-        """Frees the pages that lie wholly in a range, in every process. They then read as zeros."""
+        """Frees the pages that lie wholly in a range, in every process. Their contents are lost.
+
+        A sandbox such as gVisor refuses, so nothing may count on reading zeros there afterwards.
+        """
         self._advise(offset, nbytes, self._RELEASE)
 
     def detach(self, offset: int, nbytes: int) -> None:
@@ -111,6 +115,7 @@ class SharedSegment:
         self.locator = locator
         self._descriptor = descriptor
         self._lock = threading.Lock()
+        self._lender: lending.Lender | None = None
         self._close = weakref.finalize(self, os.close, descriptor)
         self._close.atexit = False
         forks.register(self)
@@ -148,10 +153,16 @@ class SharedSegment:
             reason = "it was closed"
         except OSError as error:
             reason = str(error.strerror)
+        if (borrowed := lending.borrow(name)) is not None:
+            return SharedSegment(borrowed, locator)
         raise ReplicaLostError(
             f"cannot open the shared memory of process {pid}: {reason}. If that process runs in "
-            "another container or as another user, give it a REPLICA_HOST of its own"
+            "another network namespace or as another user, give it a REPLICA_HOST of its own"
         )
+
+    def lend(self) -> None:
+        """Lets processes in other containers of this host attach too, until it is closed."""
+        self._lender = lending.Lender(self.locator.split(":")[-1], self._open_descriptor())
 
     def map(self, offset: int, nbytes: int) -> MappedRange:
         return MappedRange(self._open_descriptor(), offset, nbytes)
@@ -169,6 +180,8 @@ class SharedSegment:
     def close(self) -> None:
         """Closes the descriptor. Mapped ranges stay valid."""
         with self._lock:
+            if self._lender:
+                self._lender.close()
             self._close()
 
     def _open_descriptor(self) -> int:

@@ -142,11 +142,23 @@ def _address(name: str, target: str) -> int:
         importlib.import_module("scipy.linalg")
     except ImportError as error:
         raise _missing_extra(name, error) from None
+    _check_integer_width(name)
     with _LOADING:
         copy = _private_openblas(target)
     if copy is None:
         return _in_scipy(name)
     return ctypes.c_size_t.from_buffer(_symbol(copy, f"{name}_")).value
+
+
+def _check_integer_width(name: str) -> None:
+    """Compiled code passes 32-bit integers, which an ILP64 library would misread."""
+    import scipy
+
+    if scipy.show_config("dicts")["Build Dependencies"]["blas"].get("cython blas ilp64"):
+        raise FailedPreconditionError(
+            f"the program calls {name} with 32-bit integers, but this SciPy was built with only "
+            "64-bit ones (ILP64); install SciPy's own wheel wherever the program executes"
+        )
 
 
 @contextlib.contextmanager

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+
+import numpy as np
 
 from compiler.errors import FailedPreconditionError
 from placer.topology import Topology
@@ -33,6 +37,9 @@ _NOT_FOR_THE_SCRIPT = ("OMPI_", "PMIX_", "PMI_", KEYS_VARIABLE)
 _POLL_SECONDS = 0.05
 _SCHEME = "mpi://"
 _FIRST_RANK = f"{_SCHEME}0"
+_MAX_CPUS = 8192  # Linux's
+# What says how many ranks were started. `mpirun` within a Slurm job sets the last as well.
+_SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 
 
 def run_rank(
@@ -50,17 +57,23 @@ def run_rank(
         topology.check_room("workers", devices)
     logging.getLogger("replica").propagate = False  # every line goes to the script's logging
     signal.signal(signal.SIGINT, lambda *_: None)  # the script decides what Ctrl-C stops
+    # Every rank must outlive the script, which may write a checkpoint, so it only tells rank 0.
+    signal.signal(signal.SIGTERM, lambda *_: world.Isend(b"", 0).Free())
+    host_cpus = _cpus_of_this_host(world)
     control, network = MpiBackend(world.Dup()), PeerNetwork(MpiBackend(world.Dup()))
     try:
         if world.rank:
             _work(world.rank, connect_to_coordinator(control), threads, network)
             return 0
         job = _JobServer(world, RankListener(control, world.size), replicas, topology)
-        job.begin(command, environment)
+        with _running_on(host_cpus):  # or a bound rank 0 would share its core with them
+            job.begin(command, environment)
         _work(world.rank, Dialer(job.address), threads, network)
         return job.end()
     except Exception as error:  # the other ranks would wait for this one for ever
         _abort(world, f"rank {world.rank} failed: {Failure.of(error).text}")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # MPI is about to be finalized
 
 
 def _world() -> Any:
@@ -72,13 +85,37 @@ def _world() -> Any:
         ) from None
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise FailedPreconditionError("`replica launch` needs an MPI with MPI_THREAD_MULTIPLE")
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
-    if MPI.COMM_WORLD.size == 1 and tasks != "1" and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+    variable = next((name for name in _SIZE_VARIABLES if name in os.environ), None)
+    if MPI.COMM_WORLD.size == 1 and variable and (tasks := os.environ[variable]) != "1":
+        library = MPI.get_vendor()[0]
         raise FailedPreconditionError(
-            f"srun started {tasks} tasks, but MPI sees each alone; give srun the option that this "
-            "MPI needs, usually --mpi=pmix (`srun --mpi=list` shows the choices)"
+            f"{tasks} ranks were started ({variable}), but {library}, which mpi4py uses, sees each "
+            f"alone. Start them with {library}'s own mpirun, or give srun the option that it "
+            "needs, usually --mpi=pmix (`srun --mpi=list` shows the choices)"
         )
     return MPI.COMM_WORLD
+
+
+def _cpus_of_this_host(world: Any) -> list[int]:
+    """The CPUs on which any of this host's ranks may run."""
+    from mpi4py import MPI
+
+    is_allowed = np.isin(np.arange(_MAX_CPUS), list(os.sched_getaffinity(0)))
+    neighbours = world.Split_type(MPI.COMM_TYPE_SHARED)
+    neighbours.Allreduce(MPI.IN_PLACE, is_allowed, MPI.LOR)
+    neighbours.Free()
+    return np.flatnonzero(is_allowed).tolist()
+
+
+@contextlib.contextmanager
+def _running_on(cpus: Sequence[int]) -> Iterator[None]:
+    """Threads and processes that are started in the block keep these CPUs."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
 
 
 def _work(rank: int, connection: CoordinatorConnection, threads: int, network: PeerNetwork) -> None:
@@ -107,7 +144,6 @@ class _JobServer(CoordinatorServer):
     def begin(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         kept = {k: v for k, v in environment.items() if not k.startswith(_NOT_FOR_THE_SCRIPT)}
         self._script = subprocess.Popen(command, env=kept | {ADDRESS_VARIABLE: self.address})
-        signal.signal(signal.SIGTERM, self._on_termination)
         self.open(self._fail)
         threading.Thread(target=self._close_after_script, daemon=True).start()
 
@@ -117,7 +153,7 @@ class _JobServer(CoordinatorServer):
         return status if status >= 0 else 128 - status
 
     def _close_after_script(self) -> None:
-        self._script.wait()
+        self._await_script()
         # Only a rank that has joined can be told to shut down.
         if not self._all_joined.wait(min(self._timing.join_seconds, threading.TIMEOUT_MAX)):
             rank, seconds = min(self._missing_ranks), self._timing.join_seconds
@@ -131,9 +167,13 @@ class _JobServer(CoordinatorServer):
             self.shares_memory = len(self._core.hosts) == 1  # the script is rank 0's child
             self._all_joined.set()
 
-    def _on_termination(self, number: int, frame: object) -> None:
-        self._script.terminate()
-        os._exit(128 + number)
+    def _await_script(self) -> None:
+        """Passes SIGTERM on to it, once, when any rank has had that signal."""
+        is_told = False
+        while self._script.poll() is None:
+            if not is_told and (is_told := self._world.Iprobe()):
+                self._script.terminate()
+            time.sleep(_POLL_SECONDS)
 
     def _fail(self, failure: Message) -> None:
         assert isinstance(failure, Failure)

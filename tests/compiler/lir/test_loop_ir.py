@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from compiler import background
 from compiler.errors import FailedPreconditionError
-from compiler.hlo.types import F16, F32, S64, STANDARD_TYPES, U16
+from compiler.hlo.types import F16, F32, S64, STANDARD_TYPES, U16, U64
 from compiler.lir import float16, llvm
 from compiler.lir.function import Module
 from compiler.lir.index import Index, delinearise, linearise
@@ -163,3 +163,10 @@ def test_index_algebra_agrees_with_integers(first, second):
 def test_a_reshape_and_its_inverse_cancel():
     flat = Index.lane(210)
     assert linearise(delinearise(flat, (2, 3, 5, 7)), (2, 3, 5, 7)) == flat
+
+
+def test_cycles_on_aarch64_read_the_virtual_counter_which_needs_no_privilege():
+    module = Module(target_named("aarch64"))
+    with module.function("cycles", [], U64, export=True) as f:
+        f.return_(f.cycles())
+    assert (0xD53BE040).to_bytes(4, "little") in llvm.emit_object(module)  # mrs x0, CNTVCT_EL0

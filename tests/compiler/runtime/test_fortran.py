@@ -7,7 +7,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
+import scipy.linalg  # loads the BLAS whose threads are counted
 from compiled import run
 from evaluation import evaluate
 from routines import LAPACK_TYPES, assert_same, built, lowered, normal
@@ -117,6 +117,14 @@ def test_a_library_that_cannot_be_copied_is_held_to_one_thread(monkeypatch, requ
 def forget_routines():
     fortran._prepare.cache_clear()
     fortran._address.cache_clear()
+
+
+def test_a_scipy_with_only_wide_integers_is_refused(monkeypatch):
+    forget_routines()
+    blas = scipy.show_config("dicts")["Build Dependencies"]["blas"]
+    monkeypatch.setitem(blas, "cython blas ilp64", True)
+    with pytest.raises(FailedPreconditionError, match=r"dgeqrf with 32-bit integers.*ILP64"):
+        factored(np.ones((1, 2, 2)))
 
 
 def test_a_missing_scipy_names_the_extra(monkeypatch):

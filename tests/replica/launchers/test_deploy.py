@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 import namespaces
+import pytest
+import until_terminated
+from clusters import eventually
 from needs import need
 
 ROOT = Path(__file__).parents[3]
@@ -20,6 +23,7 @@ SlurmdParameters=config_overrides
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
+TaskPlugin=task/affinity
 ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
 MessageTimeout=60
@@ -31,7 +35,9 @@ SlurmdPidFile={folder}/slurmd.pid
 """
 
 
-def test_the_batch_script_trains_under_slurm(tmp_path_factory):
+@pytest.fixture
+def slurm(tmp_path_factory):
+    """A folder, and a function that starts one of Slurm's commands on the node."""
     need(not namespaces.why_not(), namespaces.why_not())
     need(all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))), "needs Slurm")
     need(importlib.util.find_spec("mpi4py"), "needs mpi4py")
@@ -47,20 +53,48 @@ def test_the_batch_script_trains_under_slurm(tmp_path_factory):
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would want systemd
         for daemon in ("slurmctld", "slurmd"):
             host.start([daemon, "-D"], env=environment)
-        options = ["--nodes=1", "--wait", "--output", folder / "output"]
-        job = host.start(["sbatch", *options, "deploy/train.sbatch"], env=environment, cwd=ROOT)
-        status, output = job.wait(170), (folder / "output").read_text()
+        yield folder, lambda *command, cwd=ROOT: host.start(command, env=environment, cwd=cwd)
+
+
+def test_the_batch_script_trains_under_slurm(slurm):
+    folder, start = slurm
+    (log := folder / "output").write_text("before it was requeued\n")
+    job = start("sbatch", "--nodes=1", "--wait", "--output", log, "deploy/train.sbatch")
+    status, output = job.wait(170), log.read_text()
+    assert output.startswith("before it was requeued")
     assert status == 0 and "2 replicas on host0" in output, output
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert last < first / 4
 
 
-def test_the_manifests_pods_fit_the_kubernetes_schema():
+@pytest.mark.slow
+def test_a_job_that_slurm_ends_writes_a_checkpoint(slurm):
+    folder, start = slurm
+    (folder / "deploy").mkdir()
+    shutil.copy(until_terminated.__file__, folder / "deploy/train.py")
+    (log := folder / "output").touch()
+    options = ["--nodes=1", "--wait", "--output", log]
+    job = start("sbatch", *options, ROOT / "deploy/train.sbatch", cwd=folder)
+    eventually(lambda: "going" in log.read_text() or job.poll() is not None, 170)
+    assert not until_terminated.has_checkpoint(folder / "checkpoint")
+    assert start("scancel", 1).wait(60) == 0
+    job.wait(170)
+    eventually(lambda: until_terminated.has_checkpoint(folder / "checkpoint"))
+
+
+def test_the_manifests_pods_fit_the_kubernetes_schema_and_keep_the_checkpoint_on_a_volume():
     need(importlib.util.find_spec("kubernetes_validate"), "needs kubernetes-validate")
     import kubernetes_validate
     import yaml
 
-    cluster = yaml.safe_load((ROOT / "deploy/kuberay.yaml").read_text())["spec"]["rayClusterSpec"]
+    claim, job = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    kubernetes_validate.validate(claim, kubernetes_validate.latest_version(), strict=True)
+    cluster = job["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]["spec"]
+    [volume], [mount] = head["volumes"], head["containers"][0]["volumeMounts"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    assert mount["name"] == volume["name"]
+    assert f"--checkpoint {mount['mountPath']}/" in job["spec"]["entrypoint"]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **group["template"]}
         kubernetes_validate.validate(pod, kubernetes_validate.latest_version(), strict=True)

@@ -12,6 +12,7 @@ import jax_devices
 import namespaces
 import pytest
 import travelling
+import until_terminated
 from by_hand import REPLICA
 from needs import need
 
@@ -39,6 +40,27 @@ def serve_late(*arguments, serve=on_mpi.serve):
 on_mpi.serve = serve_late
 sys.exit(replica.cli.main())
 """
+# The sender makes no call to MPI until the receiver has everything.
+BUSY_SENDER = """
+import os, time
+from mpi4py import MPI
+from transport.messages.wire import Packet
+from transport.net.backend import MpiBackend
+backend = MpiBackend(MPI.COMM_WORLD)
+if MPI.COMM_WORLD.rank == 0:
+    backend.send("mpi://1", Packet({}, [bytes(1 << 20)]))
+    while not os.path.exists("received"):
+        time.sleep(0.01)
+else:
+    print(len(backend.receive(60).frames[0]))
+    open("received", "w").close()
+backend.close()
+"""
+CPUS = """
+import os, replica
+with replica.connect() as client:
+    print(*(len(os.sched_getaffinity(pid)) for pid in (0, *(d.pid for d in client.devices))))
+"""
 
 
 @pytest.fixture
@@ -50,13 +72,13 @@ def hosts():
         yield made
 
 
-def mpirun(hosts, folder, *arguments):
+def mpirun(hosts, folder, *arguments, options=()):
     """Ranks alternate between the hosts. A script stands in for ssh."""
     near, far = hosts
     agent = folder / "agent"
     agent.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(far.prefix)} sh -c "$*"\n')
     agent.chmod(0o700)
-    options = ["--host", f"{near.ip}:2,{far.ip}:2", "--map-by", "node"]
+    options = [*options, "--host", f"{near.ip}:2,{far.ip}:2", "--map-by", "node"]
     options += ["--mca", "plm_rsh_agent", agent]
     return near.start([*MPIRUN, *options, "-n", 4, *REPLICA, "launch", *arguments], **PIPES)
 
@@ -133,8 +155,34 @@ def test_a_rank_that_never_speaks_does_not_hold_the_job(hosts, tmp_path, monkeyp
     assert job.returncode == 1
 
 
-def test_tasks_that_mpi_does_not_see_together_are_refused(hosts):
-    environment = {**os.environ, "SLURM_STEP_NUM_TASKS": "4"}
-    job = hosts[0].start([*REPLICA, "launch", "unused.py"], env=environment, **PIPES)
-    assert "--mpi=pmix" in job.communicate(timeout=150)[1]
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
+def test_ranks_that_mpi_does_not_see_together_are_refused(hosts, variable):
+    job = hosts[0].start([*REPLICA, "launch", "x.py"], env={**os.environ, variable: "4"}, **PIPES)
+    errors = job.communicate(timeout=150)[1]
+    assert f"4 ranks were started ({variable})" in errors and "--mpi=pmix" in errors
     assert job.returncode == 1
+
+
+def test_a_large_send_arrives_while_its_sender_computes(hosts, tmp_path):
+    command = [*MPIRUN, "-n", 2, sys.executable, "-m", "mpi4py", "-c", BUSY_SENDER]
+    assert hosts[0].run(command, cwd=tmp_path) == "1048576\n"
+
+
+def test_the_script_of_a_bound_rank_may_use_the_cores_of_all_on_its_host(hosts, tmp_path):
+    if len(cpus := sorted(os.sched_getaffinity(0))) < 2:
+        pytest.skip("needs two cores")
+    (script := tmp_path / "cpus.py").write_text(CPUS)
+    first, second = (["-n", 1, "taskset", "-c", n, *REPLICA, "launch", script] for n in cpus[:2])
+    assert hosts[0].run([*MPIRUN, *first, ":", *second]) == "2 1 1\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["mpirun", "a spare rank"])
+def test_sigterm_ends_the_job_with_a_checkpoint(hosts, tmp_path, target):
+    folder, grace = tmp_path / "checkpoint", ["--mca", "odls_base_sigkill_timeout", 10]
+    job = mpirun(hosts, tmp_path, "--replicas", 2, until_terminated.__file__, folder, options=grace)
+    going, *pids = job.stdout.readline().split()
+    assert going == "going" and not until_terminated.has_checkpoint(folder)
+    os.kill(job.pid if target == "mpirun" else int(pids[3]), signal.SIGTERM)
+    errors = job.communicate(timeout=150)[1]
+    assert job.returncode != 0 and until_terminated.has_checkpoint(folder), errors
