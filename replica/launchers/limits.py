@@ -4,9 +4,9 @@ import resource
 
 from compiler.errors import ResourceExhaustedError
 from replica import machine
+from transport.messages.descriptors import reserve_descriptors
 
 WORKER_BYTES = 48 << 20  # of private memory, before it does anything
-_OWN_DESCRIPTORS = 40  # of any process, for its libraries and its own sockets
 _DESCRIPTORS_PER_NEIGHBOUR = 2  # in whichever process has more: the client, the agent or a worker
 
 
@@ -27,13 +27,4 @@ def check_host(workers: int, descriptors_each: int = _DESCRIPTORS_PER_NEIGHBOUR)
 
 def check_descriptors(workers: int, each: int) -> None:
     """Raises unless this process may have `each` files open for each worker, and lets it."""
-    needed = _OWN_DESCRIPTORS + each * workers
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if needed > hard:
-        raise ResourceExhaustedError(
-            f"{workers:,} workers need {needed:,} open files here, but the hard limit is {hard:,}; "
-            f"raise it with `ulimit -n {needed}` as root, systemd's LimitNOFILE or Docker's "
-            "--ulimit nofile"
-        )
-    if needed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    reserve_descriptors(each * workers, f"{workers:,} workers")
