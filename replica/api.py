@@ -220,6 +220,7 @@ class Client:
         on_epoch: Callable[[int, Any], Any] | None = None,
         keep_outputs: bool | None = None,
         input_order: bool = False,
+        write_to: str | PathLike[str] | None = None,
         progress: bool | None = None,
         checkpoint: str | PathLike[str] | None = None,
         checkpoint_every: int | None = None,
@@ -244,9 +245,11 @@ class Client:
             on_epoch: Called on this thread after each epoch, with its number and a copy of the
                 state. It returns None to go on, a state to go on from, or `Stop(state)`.
             keep_outputs: If false, None is returned for them. By default they are kept unless
-                there is a callback.
+                there is a callback or `write_to`.
             input_order: Return outputs that have a row for each sample as `[row, ...]`, in the
                 order of the source and without padding.
+            write_to: A `.npy` or `.parquet` file for the outputs, in that order. A dict of outputs
+                names its columns. It appears only once it is whole.
             progress: Whether to show a bar; by default, if standard error is a terminal.
             checkpoint: A folder in which to save the run, and from which to resume it.
             checkpoint_every: Steps between checkpoints; by default, there is one every minute.
@@ -268,6 +271,7 @@ class Client:
             on_epoch=on_epoch,
             keep_outputs=keep_outputs,
             input_order=input_order,
+            write_to=write_to,
             progress=progress,
             checkpoint=checkpoint,
             checkpoint_every=checkpoint_every,

@@ -93,7 +93,7 @@ class BoundJaxStep(BoundStep):
             )
 
     def user_names(self, names: Sequence[str]) -> Sequence[str]:
-        outputs = self._output_tree.unflatten(range(self._output_tree.num_leaves))
+        outputs = self.user_containers(range(self._output_tree.num_leaves))
         paths = [keystr(path) for path, _ in jax.tree.leaves_with_path(outputs)]
         return [*(f"state{name}" for name in sorted(self.state)), *(f"outputs{p}" for p in paths)]
 
@@ -154,6 +154,9 @@ class BoundJaxStep(BoundStep):
         pairs = zip(outputs, self._output_avals, strict=True)
         leaves = (_to_jax(array, aval) for array, aval in pairs)
         return self._checked("outputs", self._output_tree.unflatten(leaves))
+
+    def user_containers(self, outputs: Sequence[Any]) -> Any:
+        return self._output_tree.unflatten(outputs)
 
     def _checked(self, part: str, tree: Any) -> Any:
         lowering.check_values(f"the step {name_of(self._step.function)}", tree, part)

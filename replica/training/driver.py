@@ -50,6 +50,7 @@ class TrainingDriver:
         function: The compiled loop, from one state to a later one.
         on_epoch: Returns any state to go on from, and whether to stop.
         is_in_lockstep: Whether each batch is read only once the callback has had the step before.
+        write: Each takes the counts of real rows and the outputs of each step, once.
         max_failures: None if a lost worker ends the run.
     """
 
@@ -60,7 +61,7 @@ class TrainingDriver:
     callback: Callable[[int, list[Array]], Any] | None
     on_epoch: Callable[[int, TrainingState], tuple[TrainingState | None, bool]] | None
     is_in_lockstep: bool
-    keeps_outputs: bool
+    write: Sequence[Callable[[list[Array]], None]]
     report: Report
     checkpointer: Checkpointer | None
     checkpoint_every: int | None
@@ -86,8 +87,8 @@ class TrainingDriver:
         self._delivered = step = start.position.step  # the first step that the user has not had
         self._read = self._state_step = step  # the reader's next, and the one that `_state` is at
         self._epoch = start.epoch  # the next for `on_epoch`
-        self._end = step if start.is_stopped else math.inf  # where a callback has stopped the run
-        self._stopped_by: str | None = None
+        self._end = step if start.stopped_by else math.inf  # where a callback has stopped the run
+        self._stopped_by = start.stopped_by
         self._saved, self._saved_at = (step, self._epoch), self._now()
         self._termination = TerminationWatch(self._device)
         self._is_dirty = False  # whether the devices may hold a run or its leftovers
@@ -103,7 +104,7 @@ class TrainingDriver:
                 self._termination.start()
             self._run_on_device()
             self._edits.finish()
-            self._save()
+            self._save_if_new()
         return self._fetch_state(exact=False)
 
     def _run_on_device(self) -> None:
@@ -123,6 +124,18 @@ class TrainingDriver:
                     self._end_process()
                 with contextlib.suppress(ReplicaError):  # the first error says more
                     self._reset_if_dirty()
+
+    def save(self) -> None:
+        """Writes a checkpoint, if the run has them."""
+        if self.checkpointer:
+            position, epoch = self._position, self._epoch
+            self.checkpointer.save(position, self._state, self._outputs, epoch, self._stopped_by)
+            self._saved, self._saved_at = (position.step, epoch), self._now()
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a callback has ended the run."""
+        return self._position.step == self._end
 
     def unused_chunks(self) -> list[BatchChunk]:
         """The batches that were read, and whose outputs the user has not had."""
@@ -187,7 +200,7 @@ class TrainingDriver:
 
     def _end_process(self) -> None:
         """Saves, and lets SIGTERM take effect. It returns unless that ends this process."""
-        self._save()
+        self._save_if_new()
         _log.warning("told to end by SIGTERM; the checkpoint is at step %d", self._saved[0])
         self._termination.proceed()
 
@@ -206,7 +219,7 @@ class TrainingDriver:
         if stops:
             self._end, self._stopped_by = step, "on_epoch"
         self._epoch += 1
-        self._save()
+        self._save_if_new()
         return True
 
     def _fetch_state(self, *, exact: bool) -> TrainingState:
@@ -317,14 +330,14 @@ class TrainingDriver:
         self._call_back(range(start, last), [leaf[start - first :] for leaf in leaves[1:]])
         self._delivered = int(min(last, self._end))
         leaves = [leaf[start - first : self._delivered - first] for leaf in leaves]
-        if self.keeps_outputs:
-            self._outputs.append(leaves)
+        for write in self.write:
+            write(leaves)
         self.report(self._delivered, leaves[1:])
 
     def _call_back(self, steps: range, leaves: list[Array]) -> None:
         if (callback := self.callback) is None:
             return
-        if self.keeps_outputs:
+        if self.write:
             leaves = [leaf.copy() for leaf in leaves]  # the callback may change them
         last = (self.reader.source.steps or 0) - 1
         with self._user_code():
@@ -346,16 +359,13 @@ class TrainingDriver:
         self._resident, self._journal, self._segment = resident, [], None
         every, unsaved_seconds = self.checkpoint_every, self._now() - self._saved_at
         if (step % every == 0) if every else (unsaved_seconds >= _CHECKPOINT_SECONDS):
-            self._save()
+            self._save_if_new()
 
-    def _save(self) -> None:
-        step, epoch = self._position.step, self._epoch
+    def _save_if_new(self) -> None:
+        step = self._position.step
         # While steps are being repeated, the outputs are ahead of the state.
-        if self.checkpointer and self._saved < (step, epoch) and step == self._delivered:
-            self.checkpointer.save(
-                self._position, self._state, self._outputs, epoch, self._stopped_by
-            )
-            self._saved, self._saved_at = (step, epoch), self._now()
+        if self._saved < (step, self._epoch) and step == self._delivered:
+            self.save()
 
     def _rewind(self) -> None:
         """Queues the current segment's chunks to be fed again."""

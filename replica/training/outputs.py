@@ -183,7 +183,7 @@ class StartPoint(NamedTuple):
     position: Position
     state: TrainingState
     outputs: OutputLog
-    is_stopped: bool = False  # by one of this call's own callbacks, in an earlier call
+    stopped_by: str | None = None  # one of this call's own callbacks, in an earlier call
     epoch: int = 0  # the next for `on_epoch`
 
 

@@ -56,6 +56,10 @@ class BoundStep:
     def restore_outputs(self, outputs: Any) -> Any:
         return outputs
 
+    def user_containers(self, outputs: Any) -> Any:
+        """As `restore_outputs`, for leaves of any kind, which are left as they are."""
+        return outputs
+
 
 class ExternalStep(abc.ABC):
     """A step that another library traces, such as `replica.jax.step`."""
@@ -159,6 +163,10 @@ class StepProgram:
 
     def outputs(self, leaves: list[Array]) -> Any:
         return self._bound.restore_outputs(self._unflatten(leaves))
+
+    def numbered_outputs(self) -> Any:
+        """The outputs' containers, with the number of each leaf in its place."""
+        return self._bound.user_containers(self._unflatten(range(len(self.loop.recorded) - 1)))
 
     def stacked_outputs(self, log: OutputLog) -> Any:
         """The outputs of all steps, or a list of stretches if the replica count changed."""

@@ -25,6 +25,8 @@ from replica.training.program import StepProgram
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepFunction, StepLoop
 from replica.training.user_code import Stop, may_wait_for, watch_step
+from replica.training.writing.formats import RecordLayout
+from replica.training.writing.output_file import OutputFile, checked_path
 from replica.trees import Tree
 
 _MAX_FAILURES = 5  # with a checkpoint, unless another number is given
@@ -40,6 +42,7 @@ def run_steps(
     on_epoch: Callable[[int, Any], object] | None,
     keep_outputs: bool | None,
     input_order: bool,
+    write_to: str | os.PathLike[str] | None,
     progress: bool | None,
     checkpoint: str | os.PathLike[str] | None,
     checkpoint_every: int | None,
@@ -50,13 +53,17 @@ def run_steps(
 ) -> tuple[Any, Any]:
     """Implements `Client.run_steps`, which documents the arguments."""
     source = source_of(data)
-    keeps_outputs = bool(callback is None or input_order if keep_outputs is None else keep_outputs)
+    path = None if write_to is None else checked_path(write_to)
+    if keep_outputs is None:
+        keep_outputs = (callback is None or input_order) and not path
+    keeps_outputs = bool(keep_outputs)
+    ordered_by = "write_to" if path else "input_order" if input_order else ""
     every = optional_count("checkpoint_every", checkpoint_every, 1)
     max_failures = optional_count("max_failures", max_failures, 0)
     if max_failures is None and checkpoint is not None:
         max_failures = _MAX_FAILURES
     callbacks = _check_callbacks(callback=callback, on_epoch=on_epoch)
-    _check_outputs(data, keeps_outputs, input_order)
+    _check_outputs(data, keeps_outputs, ordered_by)
     _check_checkpoint(source, checkpoint, every, resume)
     client.cluster.device(device)  # a closed client or a wrong handle is refused before tracing
     with contextlib.ExitStack() as stack:
@@ -71,7 +78,11 @@ def run_steps(
         loop = program.loop
         checkpointer, start = None, StartPoint(Position(), program.state, OutputLog())
         loop.refuse_local_state()
-        _check_rows(program, reader, input_order)
+        _check_rows(program, reader, ordered_by)
+        file = None
+        if path:
+            layout = RecordLayout.of(program.numbered_outputs(), loop.recorded[1:])
+            file = stack.enter_context(OutputFile(path, layout, is_resumable=bool(folder)))
         if folder:
             checkpointer = resuming.Checkpointer(
                 folder,
@@ -80,10 +91,15 @@ def run_steps(
                 callbacks,
                 target=client.target,
                 keeps_outputs=keeps_outputs,
+                file=file,
             )
             start = checkpointer.restore(takes_any_state=resume)
         outputs = start.outputs
         outputs.begin(loop.replicas, loop.recorded)
+        write = [outputs.append] if keeps_outputs else []
+        if file:
+            file.begin()
+            write.append(file.append)
         function = program.compile(client, device)
         bar = progress_bar(loop.step.computation.name, start.position.step, source.steps, progress)
         guard = watch_step(step, program) if callbacks or source.user_code is not None else None
@@ -108,7 +124,7 @@ def run_steps(
             callback=callback and call_back,
             on_epoch=on_epoch and end_epoch,
             is_in_lockstep=callback is not None and _needs_lockstep(loop, source, callback),
-            keeps_outputs=keeps_outputs,
+            write=write,
             report=stack.enter_context(bar),
             checkpointer=checkpointer,
             checkpoint_every=every,
@@ -118,11 +134,25 @@ def run_steps(
         final = program.user_state(driver.run())
         if guard:
             guard.finish()
+        if file:
+            _finish_file(file, driver, source if _is_shuffled(data) else None)
     if not keeps_outputs:
         return final, None
     if input_order:
         return final, program.outputs(outputs.in_input_order(source))
     return final, program.stacked_outputs(outputs)
+
+
+def _is_shuffled(data: Dataset | int) -> bool:
+    return isinstance(data, Dataset) and data.shuffle is not None
+
+
+def _finish_file(file: OutputFile, driver: TrainingDriver, shuffled: BatchSource | None) -> None:
+    """The checkpoint learns of the whole file before its rows go, so that no crash loses both."""
+    if not file.is_sealed:
+        file.seal(shuffled, may_go_on=driver.is_stopped)
+        driver.save()
+    file.publish(may_go_on=driver.is_stopped)
 
 
 def _needs_lockstep(loop: StepLoop, source: BatchSource, callback: Callable[..., Any]) -> bool:
@@ -146,11 +176,13 @@ def _check_callbacks(**options: Any) -> dict[str, Callable[..., Any]]:
     return given
 
 
-def _check_outputs(data: Dataset | int, keeps_outputs: bool, input_order: bool) -> None:
-    if input_order and not keeps_outputs:
+def _check_outputs(data: Dataset | int, keeps_outputs: bool, ordered_by: str) -> None:
+    if ordered_by == "input_order" and not keeps_outputs:
         raise InvalidArgumentError("input_order orders the kept outputs, but keep_outputs is False")
-    if input_order and not isinstance(data, Dataset):
-        raise InvalidArgumentError("input_order needs the rows of a Dataset, not a number of steps")
+    if ordered_by and not isinstance(data, Dataset):
+        raise InvalidArgumentError(
+            f"{ordered_by} needs the rows of a Dataset, not a number of steps"
+        )
 
 
 def _check_checkpoint(
@@ -171,8 +203,11 @@ def _check_checkpoint(
         )
 
 
-def _check_rows(program: StepProgram, reader: BatchReader, input_order: bool) -> None:
-    """Refuses a step in which padding would count, or whose outputs would be misplaced."""
+def _check_rows(program: StepProgram, reader: BatchReader, ordered_by: str) -> None:
+    """Refuses a step in which padding would count, or whose outputs would be misplaced.
+
+    `ordered_by` is the option, if any, that needs the outputs in input order.
+    """
     loop = program.loop
     if not loop.schema.rows:
         return
@@ -189,14 +224,14 @@ def _check_rows(program: StepProgram, reader: BatchReader, input_order: bool) ->
                 "drop_remainder=True and a batch size that the replica count divides"
             )
 
-    if input_order:
-        _check_row_outputs(loop, analysis)
+    if ordered_by:
+        _check_row_outputs(loop, analysis, ordered_by)
     if (size := loop.schema.batch_size) % loop.replicas and reader.source.steps != 0:
         check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
-    reader.check_batches(check_padding, refuses_gaps=input_order)
+    reader.check_batches(check_padding, refuses_gaps=bool(ordered_by))
 
 
-def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis) -> None:
+def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis, option: str) -> None:
     """Refuses outputs that cannot be put in input order."""
     for number in range(len(loop.types), len(loop.step.types)):
         if (shape := loop.step.types[number].shape).dims[:1] != (loop.width,):
@@ -206,6 +241,6 @@ def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis) -> None:
         else:
             continue
         raise InvalidArgumentError(
-            f"input_order needs a row for each of a replica's {loop.width} samples in every "
+            f"{option} needs a row for each of a replica's {loop.width} samples in every "
             f"output, but {loop.names[number]} {problem}"
         )

@@ -23,6 +23,7 @@ from replica.training.outputs import OutputLog, StartPoint
 from replica.training.program import StepProgram
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
+from replica.training.writing.output_file import OutputFile
 
 _log = logging.getLogger("replica.checkpoints")
 
@@ -42,10 +43,11 @@ class Checkpointer:
         *,
         target: str,
         keeps_outputs: bool,
+        file: OutputFile | None,
     ) -> None:
         """`callbacks` are those that can stop the run, by the name of their option."""
         self._folder, self._program, self._reader = folder, program, reader
-        self._callbacks, source = callbacks, reader.source
+        self._callbacks, self._file, source = callbacks, file, reader.source
         self._fingerprints = {name: callback_fingerprint(f) for name, f in callbacks.items()}
         self._call: dict[str, Any] = {
             "length": [source.epochs, source.steps],
@@ -90,6 +92,8 @@ class Checkpointer:
         arrays = {name: x if len(x) > 1 else x[0, ...] for name, x in leaves.items()}
         consumed = self._reader.consumed_checksums(position.step)
         run = {**self._run, "consumed": consumed, "stopped_by": []}
+        if self._file:
+            run["write_to"] = self._file.sync()
         if "on_epoch" in self._callbacks:
             run["epoch"] = epoch
         if stopped_by:  # one that counts, say, has other values by now
@@ -110,26 +114,35 @@ class Checkpointer:
         self._reader.seek(saved.position)
         epoch = saved.run.get("epoch", self._reader.last_epoch(saved.position.step))
         self._run["saves"] = saved.run.get("saves", 0)
-        is_stopped = False
+        stopped_by = None
         if saved.step:  # version 1 recorded none of this
             if saved.run["consumed"] != self._reader.consumed_checksums(saved.position.step):
                 raise self._resume_error("is of another dataset: its contents differ")
             goes_on = self._check_call(saved, state, takes_any_state)
-            is_stopped = not goes_on and any(
-                fingerprint in saved.run["stopped_by"]
-                for fingerprint in self._fingerprints.values()
-            )
+            stoppers = [] if goes_on else saved.run["stopped_by"]
+            stopped_by = next((k for k, x in self._fingerprints.items() if x in stoppers), None)
+        self._restore_file(saved, bool(stopped_by))
         if (then := saved.run["target"]) != (now := self._run["target"]):
             self._warn(f"was computed with {then} code, and this cluster runs {now}")
         path, step = self._folder.path, saved.position.step
-        if is_stopped:
+        if stopped_by:
             news = f"this callback stopped the run in {path} after {step} steps"
             _log.warning("%s; to go on, pass the state that is now returned", news)
         else:
             _log.info("resuming %s from step %d", path, step)
-        return StartPoint(saved.position, state, saved.outputs, is_stopped, epoch)
+        return StartPoint(saved.position, state, saved.outputs, stopped_by, epoch)
+
+    def _restore_file(self, saved: Checkpoint, is_stopped: bool) -> None:
+        if self._file:
+            is_finished = is_stopped or not self._reader.has_more()
+            written, steps = saved.run["write_to"], saved.position.step
+            if problem := self._file.restore(written, steps, is_finished=is_finished):
+                raise self._resume_error(problem)
 
     def _check_options(self, saved: Checkpoint) -> None:
+        if bool(written := saved.run.get("write_to")) != bool(self._file):
+            then = written and written["path"]
+            raise self._resume_error(f"needs write_to={then!r}, with which it was made")
         for key, now in self._run["data"].items():
             if (then := saved.run["data"].get(key)) != now:
                 change = "differ" if key == "contents" else f"was {then}, and is now {now}"

@@ -7,7 +7,6 @@ or single damaged file costs both. A slot counts once its manifest has been rena
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -15,7 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from compiler.errors import FailedPreconditionError, ResourceExhaustedError
 from compiler.hlo.shape import Shape
@@ -23,6 +22,7 @@ from compiler.hlo.types import TYPES_BY_NAME, Array
 from replica.data.sources import Position
 from replica.training.checkpoints import tensor_files
 from replica.training.checkpoints.stored_step import StoredStep
+from replica.training.files import checksum_of, locked, sync_folder
 from replica.training.outputs import OutputLog, OutputSpan
 
 _log = logging.getLogger("replica.checkpoints")
@@ -32,9 +32,6 @@ _MANIFEST, _STATE, _OUTPUTS = "manifest.json", "state.safetensors", "outputs.bin
 _STEP, _CONSTANTS = "traced_step.hlo", "traced_constants.safetensors"
 _DRAFT = f"{_MANIFEST}.new"
 _MARKER = "replica-checkpoint"  # made first, to say that files of the names above are ours
-_BLOCK_BYTES = 1 << 20
-
-_open_locks: set[IO[bytes]] = set()
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class _CheckpointSlot:
             return None
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise _DamagedError(f"{_MANIFEST} cannot be read ({error!r})") from None
-        if checksum != _checksum_of(document):
+        if checksum != _manifest_checksum(document):
             raise _DamagedError(f"{_MANIFEST} does not match its checksum")
         if version not in range(1, FORMAT_VERSION + 1):
             raise FailedPreconditionError(
@@ -129,12 +126,10 @@ class _CheckpointSlot:
     @contextlib.contextmanager
     def _reading(self, name: str, manifest: dict[str, Any]) -> Iterator[BinaryIO]:
         """Opens a file, once a first pass has shown that it matches its checksum."""
-        (left, expected), checksum = manifest["files"][name], 0
+        nbytes, checksum = manifest["files"][name]
         try:
             with (self.path / name).open("rb") as file:
-                while block := file.read(min(left, _BLOCK_BYTES)):
-                    left, checksum = left - len(block), zlib.crc32(block, checksum)
-                if left or checksum != expected:
+                if checksum_of(file, nbytes) != checksum:
                     raise _DamagedError(f"{name} does not match its checksum")
                 file.seek(0)
                 yield file
@@ -148,7 +143,7 @@ class _CheckpointSlot:
     def claim(self) -> None:
         if not self.path.exists():
             self.path.mkdir()
-            _sync(self.path.parent)
+            sync_folder(self.path.parent)
         (self.path / _MARKER).touch()
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -175,10 +170,10 @@ class _CheckpointSlot:
             ],
             "files": files,
         }
-        text = json.dumps({**document, "checksum": _checksum_of(document)}, indent=1) + "\n"
+        text = json.dumps({**document, "checksum": _manifest_checksum(document)}, indent=1) + "\n"
         self._replace(_DRAFT, [text.encode()])
         (self.path / _DRAFT).replace(self.path / _MANIFEST)
-        _sync(self.path)
+        sync_folder(self.path)
 
     def _replace(self, name: str, parts: Iterable[bytes | memoryview]) -> dict[str, list[int]]:
         """Writes a new file, since the user may have linked or mapped the old one."""
@@ -273,7 +268,7 @@ def _shape(entry: list[Any]) -> Shape:
     return Shape(TYPES_BY_NAME[entry[0]], entry[1:])
 
 
-def _checksum_of(document: dict[str, Any]) -> int:
+def _manifest_checksum(document: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(document, sort_keys=True).encode())
 
 
@@ -290,50 +285,17 @@ def _write(
     return size, checksum
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _close_in_child() -> None:
-    """A forked child shares its parent's locks, and would keep them if the parent were killed."""
-    while _open_locks:
-        _open_locks.pop().close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
-
-
 @contextlib.contextmanager
 def open_folder(name: str | os.PathLike[str]) -> Iterator[CheckpointFolder]:
     """Makes the folder if need be, and locks it. It is refused if another run has it."""
     folder = Path(name).expanduser().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / "lock").open("ab", buffering=0)
-    except OSError as error:
-        raise FailedPreconditionError(
-            f"checkpoint must be a folder that can be written, got {folder}: {error.strerror}"
-        ) from None
-    with file, contextlib.ExitStack() as stack:
-        _open_locks.add(file)
-        stack.callback(_open_locks.discard, file)
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            stack.callback(_unlock, file)
-        except BlockingIOError:
+            folder.mkdir(parents=True, exist_ok=True)
+            refusal = f"another run is using the checkpoints in {folder}"
+            stack.enter_context(locked(folder / "lock", refusal))
+        except OSError as error:
             raise FailedPreconditionError(
-                f"another run is using the checkpoints in {folder}"
+                f"checkpoint must be a folder that can be written, got {folder}: {error.strerror}"
             ) from None
-        except OSError as error:  # as on some cluster file systems
-            _log.info("%s cannot be locked: %s", folder, error.strerror)
         yield CheckpointFolder(folder)
-
-
-def _unlock(file: IO[bytes]) -> None:
-    """Closing would not release the lock while a child that was just forked has the file."""
-    if not file.closed:
-        fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,0 +1,1 @@
+"""`write_to`: outputs that go to a file as they come."""
