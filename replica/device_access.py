@@ -102,15 +102,6 @@ def _coalesce(arrays: Iterable[Placed]) -> list[HeapRange]:
     return [run for run in (*runs, (start, end - start)) if run[1]]
 
 
-def with_rows_read(values: Values) -> Values:
-    """The values themselves, or the rows of files that they stand for."""
-    if not values.files:
-        return values
-    from replica.data.files import read_rows  # most workers never need it
-
-    return read_rows(values)
-
-
 class SharedAccess:
     """A `DeviceAccess` to a device's shared memory, from any process on its host."""
 
@@ -156,7 +147,7 @@ class SharedAccess:
         self._memory.release(offset, size)
 
     def enqueue(self, call: Enqueue, check: Check) -> int:
-        queue, values = self.queue(call.queue), with_rows_read(call.values)
+        queue, values = self.queue(call.queue), call.values
         if values.count != 1:
             return queue.put_many(values.shape, values.leaves, call.timeout, check)
         try:

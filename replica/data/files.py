@@ -11,6 +11,7 @@ import struct
 import threading
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
@@ -31,7 +32,7 @@ from compiler.hlo.values import as_host_value, flatten
 from replica import machine
 from replica.data.columns import Column, gather_shard, sampled_checksum, split_fields
 from replica.data.mappings import MappedColumn, OpenFile, memmap_behind
-from replica.protocol.messages import FileColumn, Values
+from replica.protocol.messages import FileColumn
 from replica.trees import Tree, tree_leaves
 
 _ZIP_MAGIC = b"PK"
@@ -179,19 +180,31 @@ def with_min_copy_age(column: FileColumn, run_seconds: float) -> FileColumn:
     return replace(column, min_copy_age_seconds=math.inf if is_replaced else run_seconds)
 
 
-def read_rows(numbers: Values) -> Values:
-    """Turns row numbers into the batches that they stand for, as the step loop's infeed takes."""
-    [rows] = numbers.leaves
+class FileRows:
+    """A worker's reader of the client's files, in which a batch's position is its row numbers."""
+
+    def __init__(self, files: Sequence[FileColumn]) -> None:
+        with _naming_host():
+            self._columns = [_open_column(column) for column in files]
+
+    def read(self, positions: Array) -> tuple[Array, ...]:
+        """The count of real rows in each batch, and then each leaf, by step and row."""
+        with _naming_host():
+            return tuple(flatten(as_host_value(gather_shard(self._columns, positions))))
+
+    def close(self) -> None:
+        """The files stay open for a later run."""
+
+
+@contextlib.contextmanager
+def _naming_host() -> Iterator[None]:
     try:
-        columns = [_open_column(column) for column in numbers.files]
-        leaves = tuple(flatten(as_host_value(gather_shard(columns, rows))))
+        yield
     except (ReplicaError, OSError, IndexError) as error:
         raise FailedPreconditionError(
             f"on {machine.host_name()}, {error}; read_by_workers needs the same files at the same "
             "paths on every host"
         ) from None
-    shape = Shape.tuple_of(*(Shape(leaf.dtype, leaf.shape[1:]) for leaf in leaves))
-    return Values(shape, numbers.count, leaves)
 
 
 def _open_column(wanted: FileColumn) -> Column:

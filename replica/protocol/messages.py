@@ -119,7 +119,6 @@ class Values(Message):
     shape: Shape
     count: int
     leaves: tuple[Any, ...]  # arrays or `GatheredRows` in their own process, else payloads
-    files: tuple[FileColumn, ...] = ()  # if any, the one leaf numbers the rows to be read there
 
 
 # Answers.
@@ -293,8 +292,31 @@ class Dequeue(Message):
     timeout: float | None
 
 
+class OpenSource(Message):
+    """Tells a worker of data that it is to read for itself: shards, or else columns of files."""
+
+    key: int
+    replica: int
+    replicas: int
+    shards: Payload  # their description, which may hold credentials
+    files: tuple[FileColumn, ...] = ()
+
+
+class CloseSource(Message):
+    key: int
+
+
+class Feed(Message):
+    """Puts a header and then any batches in the infeed. Answered once all are in."""
+
+    token: int
+    header: Values
+    batches: Values | None
+    source: int | None  # if given, the one leaf of `batches` has their positions in it
+
+
 class Interrupt(Message):
-    """Ends the wait of an `Enqueue` or `Dequeue`."""
+    """Ends the wait of an `Enqueue`, a `Feed` or a `Dequeue`."""
 
     token: int
 

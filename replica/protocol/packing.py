@@ -13,6 +13,7 @@ from compiler.hlo.shape import Shape, row_major_strides
 from compiler.hlo.types import Array
 from compiler.runtime.abi import ALIGNMENT, align_up
 from compiler.runtime.serialization import Payload
+from replica.protocol.messages import Values
 
 EMPTY = Shape.tuple_of()
 
@@ -93,3 +94,9 @@ def arrays_of(
         for frame, leaf in zip(frames, leaves, strict=True)
     )
     return [array.reshape((*count, *leaf.dims)) for array, leaf in zip(flat, leaves, strict=True)]
+
+
+def with_arrays(values: Values) -> Values:
+    """Values that came in a message, with an array for each leaf."""
+    leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
+    return Values(values.shape, values.count, tuple(leaves))

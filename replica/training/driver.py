@@ -22,9 +22,10 @@ from replica.data.sources import BatchChunk, BatchReader, Position
 from replica.dispatch.on_cluster import ClusterFunction, ShardedArray
 from replica.dispatch.replicated import spread
 from replica.training.analysis.divergence import divergence_error, first_difference
+from replica.training.feeder import BatchFeeder
 from replica.training.outputs import Report, StartPoint
 from replica.training.preemption import Terminated, TerminationWatch
-from replica.training.segment import BatchFeeder, Segment
+from replica.training.segment import Segment
 from replica.training.state import TrainingState
 from replica.training.step_loop import StepLoop
 from replica.training.user_code import PeriodicCheck, asks_to_stop
@@ -70,8 +71,8 @@ class TrainingDriver:
     def __post_init__(self, start: StartPoint) -> None:
         self._client, self._outputs = self.function.client, start.outputs
         self._device = self._client.cluster.device(self.function.device)
-        link = self._client.session.link
-        self._feeder, self._now = BatchFeeder(self.loop, link.shares_memory), link.now
+        self._feeder = BatchFeeder(self.loop, self.reader, self._device)
+        self._now = self._client.session.link.now
         self._recovers = self.max_failures is not None
         self._keeps_journal = bool(self.callback) or self._recovers
         self._position = start.position  # at which the current segment began
@@ -79,7 +80,8 @@ class TrainingDriver:
         self._state = start.state.owned() if self._recovers else start.state
         self._resident: Sequence[ShardedArray] | None = None  # the same, on the devices
         self._segment: Segment | None = None
-        self._segment_steps = math.inf  # the most in a segment
+        self._segment_steps = math.inf  # the most in a segment that begins before the next
+        self._failed_before = 0
         state_bytes = sum(type.shape.nbytes for type in self.loop.types)
         self._stop_seconds = max(_STOP_SECONDS, state_bytes / _STOP_BYTES_PER_SECOND)
         self._journal: list[BatchChunk] = []  # fed to the current segment
@@ -99,7 +101,7 @@ class TrainingDriver:
     def run(self) -> TrainingState:
         """Runs all remaining steps, and returns the final state."""
         self._client.loader.refuse_reentry(self._device)
-        with self._termination:
+        with self._termination, contextlib.closing(self._feeder):
             if self.checkpointer:
                 self._termination.start()
             self._run_on_device()
@@ -156,13 +158,6 @@ class TrainingDriver:
                 self._is_dirty |= self._device.failures.needs_reset
                 self._reset_if_dirty()
                 self._run_segment()
-            except InvalidArgumentError:
-                # A step has failed, but the callback may have wanted to stop before it.
-                steps = sum(map(len, self._journal))
-                if self._is_fatal or not self.callback or self._is_failing_step_next(steps):
-                    raise
-                self._segment_steps = max(1, steps // _SEARCH_PARTS)
-                self._rewind()
             except ReplicaLostError as error:
                 limit = self.max_failures
                 if self._is_fatal or limit is None or self._termination.is_ending:
@@ -176,6 +171,17 @@ class TrainingDriver:
                     raise ReplicaLostError(message) from None
                 _log.warning("%s; going on from step %d", error, self._position.step)
                 self._resident = None
+                self._rewind()
+            except ReplicaError as error:
+                # A step or its data has failed, but the callback may have wanted to stop before it.
+                steps = sum(map(len, self._journal))
+                is_of_data = self._segment and self._segment.has_failed_to_feed
+                is_of_step = is_of_data or isinstance(error, InvalidArgumentError)
+                may_stop = self.callback and not self._is_failing_step_next(steps)
+                if self._is_fatal or not (is_of_step and may_stop):
+                    raise
+                self._segment_steps = max(1, steps // _SEARCH_PARTS)
+                self._failed_before = self._position.step + steps
                 self._rewind()
 
     def _await_workers(self) -> None:
@@ -254,7 +260,8 @@ class TrainingDriver:
     def _feed(self, segment: Segment) -> None:
         every = self.checkpoint_every
         next_save = (segment.fed // every + 1) * every if every else math.inf
-        boundary = min(next_save, segment.fed + self._segment_steps)
+        most = self._segment_steps if segment.fed < self._failed_before else math.inf
+        boundary = min(next_save, segment.fed + most)
         room, then = _JOURNAL_BYTES, segment.started_at
         seconds = _CHECKPOINT_SECONDS if self._recovers else math.inf
         deadline = then + (self._stop_seconds if self.callback else seconds)

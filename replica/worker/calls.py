@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -18,26 +19,36 @@ from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.runtime import host_calls
 from compiler.runtime.program import Site
-from replica.device_access import SharedAccess, with_rows_read
+from replica.device_access import SharedAccess
 from replica.protocol import messages
 from replica.protocol.messages import CallbackResult, Consumed, Dequeue, Enqueue, Message, Values
-from replica.protocol.packing import arrays_of
+from replica.protocol.packing import arrays_of, with_arrays
 
 DeferredCall: TypeAlias = Callable[[], object]
 
 
 class QueueCall:
-    """One `Enqueue` or `Dequeue`. Its device calls `run` once, or `poll` until it is over."""
+    """One `Enqueue` or `Dequeue`. Its device calls `run` once, or `poll` until it is over.
+
+    Args:
+        later: More values for an `Enqueue` to put after its own. They may be slow to come.
+    """
 
     def __init__(
-        self, operation: Enqueue | Dequeue, access: SharedAccess, on_end: DeferredCall
+        self,
+        operation: Enqueue | Dequeue,
+        access: SharedAccess,
+        on_end: DeferredCall,
+        later: Iterable[Values] = (),
     ) -> None:
         self.operation, self._access, self._on_end = operation, access, on_end
         self.queue = access.queue(operation.queue)
         self._resets = self.queue.resets
         self.is_over = self._is_interrupted = False
         self._count = 0  # of the values that have been put or taken
-        self._offered: Values | None = None
+        self._offered = with_arrays(operation.values) if isinstance(operation, Enqueue) else None
+        self._later, self._is_reading = iter(later) if later else None, False
+        self._ending = threading.Lock()  # taken by whichever thread ends the call
         self._taken: list[Values] = []
         self._error: Exception | None = None
 
@@ -57,9 +68,11 @@ class QueueCall:
 
     def interrupt(self) -> None:
         self._is_interrupted = True
+        if self._is_reading:  # which looks at that flag afterwards, and then puts nothing
+            self.end(_interruption())
 
     def end(self, error: Exception | None = None) -> None:
-        if not self.is_over:
+        if self._ending.acquire(blocking=False):
             self.is_over, self._error = True, error
             self._on_end()
 
@@ -78,29 +91,42 @@ class QueueCall:
         """Returns whether any value was moved."""
         operation, before = self.operation, self._count
         try:
-            if self.queue.resets != self._resets:
-                raise self.queue.reset_error()
+            self._check_resets()
             if isinstance(operation, Enqueue):
-                self._count += self._enqueue(operation, timeout)
-                wanted = operation.values.count
+                self._enqueue(operation, timeout)
+                is_done = self._offered is None
             else:
                 self._count += self._dequeue(operation, timeout)
-                wanted = operation.at_least
+                is_done = self._count >= operation.at_least
         except Exception as error:
             self.end(error)
         else:
-            if self._count >= wanted:
+            if is_done:
                 self.end()
         return self._count > before
 
-    def _enqueue(self, enqueue: Enqueue, timeout: float | None) -> int:
-        if (values := self._offered) is None:
-            values = enqueue.values
-            leaves = arrays_of(values.leaves, list(values.shape.leaves()), values.count)
-            values = self._offered = with_rows_read(replace(values, leaves=tuple(leaves)))
-        done = self._count
-        rest = Values(values.shape, values.count - done, tuple(x[done:] for x in values.leaves))
-        return self._access.enqueue(replace(enqueue, values=rest, timeout=timeout), self._check)
+    def _enqueue(self, enqueue: Enqueue, timeout: float | None) -> None:
+        while values := self._offered:
+            put = self._access.enqueue(
+                replace(enqueue, values=values, timeout=timeout), self._check
+            )
+            self._count += put
+            if put < values.count:
+                rest = tuple(leaf[put:] for leaf in values.leaves)
+                self._offered = Values(values.shape, values.count - put, rest)
+                return
+            self._offered = self._read_later()
+
+    def _read_later(self) -> Values | None:
+        if self._later is None:
+            return None
+        self._is_reading = True
+        self._check()
+        values = next(self._later, None)
+        self._is_reading = False
+        self._check()
+        self._check_resets()
+        return values
 
     def _dequeue(self, dequeue: Dequeue, timeout: float | None) -> int:
         at_least, limit = dequeue.at_least - self._count, dequeue.limit - self._count
@@ -110,6 +136,10 @@ class QueueCall:
             return 0
         self._taken.append(values)
         return values.count
+
+    def _check_resets(self) -> None:
+        if self.queue.resets != self._resets:
+            raise self.queue.reset_error()
 
     def _check(self) -> None:
         if self._is_interrupted:

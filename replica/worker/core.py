@@ -6,7 +6,7 @@ import functools
 import hashlib
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -21,6 +21,7 @@ from replica.protocol.messages import Failed, Failure, Launch, Load, Message, Su
 from replica.protocol.roster import Roster
 from replica.worker import reports
 from replica.worker.calls import HostCalls, QueueCall
+from replica.worker.sources import Sources
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import Outcome
 from transport.status import Code, ExecutorStatus, is_stuck
@@ -84,6 +85,7 @@ class Worker:
         self._sites: dict[int, Sequence[Site]] = {}  # by slot
         self._queue_calls: dict[int, QueueCall] = {}  # by token
         self._roster = Roster().to_bytes()
+        self._data = Sources()
         self._senders: dict[int, WorkerInfo] = {}  # by channel; they may have joined since
         self._sources = weakref.WeakValueDictionary[int, DeviceMemory]()  # by channel
         self._last_probe = device.status()
@@ -93,6 +95,7 @@ class Worker:
 
     def close(self) -> None:
         self._interrupt_queue_calls()
+        self._data.close_all()
         self._device.close()
 
     def _answer(
@@ -147,11 +150,17 @@ class Worker:
         """Serves a client that cannot map this device's memory."""
         access = self._access
         match operation:
-            case messages.Enqueue(token) | messages.Dequeue(token):
-                on_end = functools.partial(self._answer, request, self._end_queue_call, token)
-                call = self._queue_calls[token] = QueueCall(operation, access, on_end)
-                self._device.serve(call)
+            case messages.Enqueue() | messages.Dequeue():
+                self._start_queue_call(request, operation)
                 return None
+            case messages.Feed(token, header):
+                enqueue = messages.Enqueue(token, "infeed", header, None)
+                self._start_queue_call(request, enqueue, self._data.batches(operation))
+                return None
+            case messages.OpenSource():
+                self._data.open(operation)
+            case messages.CloseSource(key):
+                self._data.close(key)
             case messages.Interrupt(token):
                 if interrupted := self._queue_calls.get(token):
                     interrupted.interrupt()
@@ -181,6 +190,18 @@ class Worker:
                 raise InvalidArgumentError(f"a worker cannot serve {operation!r:.200}")
         return ()
 
+    def _start_queue_call(
+        self,
+        request: int,
+        operation: messages.Enqueue | messages.Dequeue,
+        later: Iterable[messages.Values] = (),
+    ) -> None:
+        on_end = functools.partial(self._answer, request, self._end_queue_call, operation.token)
+        call = self._queue_calls[operation.token] = QueueCall(
+            operation, self._access, on_end, later
+        )
+        self._device.serve(call)
+
     def _end_queue_call(self, token: int) -> _Results:
         return self._queue_calls.pop(token).results()
 
@@ -191,6 +212,7 @@ class Worker:
     def _prepare(self, prepare: messages.Prepare) -> None:
         if prepare.forget_client:
             self._interrupt_queue_calls()
+            self._data.close_all()
             for slot in [*self._deferred, *self._sites]:
                 self._unload(slot)
             self._access.release(0, self._memory.heap_bytes)

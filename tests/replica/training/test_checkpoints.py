@@ -21,8 +21,8 @@ from replica.client.running.host_queues import HostQueue
 from replica.data.sources import Position
 from replica.training.checkpoints import store
 from replica.training.checkpoints.stored_step import StoredStep
+from replica.training.feeder import BatchFeeder
 from replica.training.outputs import OutputLog
-from replica.training.segment import BatchFeeder
 
 ROWS = np.arange(1, 24, dtype=np.int64)
 START = {"hash": np.int64(1), "sum": np.float32(0)}

@@ -6,7 +6,7 @@ from clusters import start
 
 import replica
 from replica.api import core_of
-from replica.training import segment
+from replica.training import feeder
 
 ROWS = np.arange(23 * 6).reshape(23, 6)
 COLUMNS = (ROWS[:, ::2], ROWS.astype(">f4"), ROWS[:, 0] % 2 == 0, ROWS[:, :0])
@@ -40,7 +40,7 @@ def test_every_route_gives_the_same_batches(client, tmp_path, storage, epochs):
 def test_a_small_table_that_repeats_takes_device_memory_once(
     client, monkeypatch, epochs, limit, copies
 ):
-    monkeypatch.setattr(segment, "MAX_SHARED_BYTES", limit)
+    monkeypatch.setattr(feeder, "MAX_SHARED_BYTES", limit)
     core, used = core_of(client), []
     device = core.cluster.device(None)
     data = replica.Dataset(np.ones((32, 1 << 15), np.uint8), 8, epochs=epochs)
