@@ -29,6 +29,7 @@ from replica.frontend.tracer.scope import carrying_narrow_types
 from replica.training.outputs import OutputLog
 from replica.training.state import TrainingState, strip_marks
 from replica.training.step_loop import StepFunction, StepLoop, hlo_step
+from replica.training.widths import join_widths
 from replica.trees import Tree, flatten_up_to, format_structure
 
 
@@ -116,10 +117,10 @@ class StepProgram:
         state = TrainingState.of(bound.state, self.loop.replicas)
         return _trace(bound, state, schema or self._schema, replicas)
 
-    def trace_doubled(self) -> Computation:
-        """Traces the step for batches of twice as many rows."""
-        schema = replace(self._schema, batch_size=2 * self.loop.width * self.loop.replicas)
-        return self.retrace(self.loop.replicas, schema).step.computation
+    def trace_doubled(self, branch: StepLoop) -> Computation:
+        """Traces one of the loop's branches for batches of twice as many rows."""
+        schema = replace(branch.schema, batch_size=2 * branch.width * branch.replicas)
+        return self.retrace(branch.replicas, schema).step.computation
 
     def _bind(self, replicas: int) -> BoundStep:
         step: Any
@@ -175,6 +176,18 @@ class StepProgram:
 
 
 def _trace(bound: BoundStep, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
+    if len(schema.pad_to) < 2:
+        return _trace_width(bound, state, schema, replicas)
+    loops, starts, callbacks = [], [], list[HostFunction]()
+    for width in schema.pad_to:  # the widest last, as `bound` keeps the types of its outputs
+        loops.append(_trace_width(bound, state, schema.at_width(width), replicas))
+        starts.append(len(callbacks))
+        callbacks += bound.callbacks
+    bound.callbacks = callbacks
+    return join_widths(loops, schema, starts)
+
+
+def _trace_width(bound: BoundStep, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
     with carrying_narrow_types(not bound.is_numpy):
         loop = StepLoop.of(bound.step, state, schema, replicas)
     return replace(loop, names=bound.user_names(loop.names))

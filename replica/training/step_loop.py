@@ -57,6 +57,7 @@ class StepLoop:
     replicas: int
     names: Sequence[str]  # what errors call the leaves of the state, and then those of the outputs
     unproven: Mapping[int, Spread]  # the shared leaves of the state that might come to differ
+    by_width: Sequence[StepLoop] = ()  # those that it chooses among, if `pad_to` has several widths
 
     @staticmethod
     def of(step: StepFunction, state: TrainingState, schema: Schema, replicas: int) -> StepLoop:
@@ -85,6 +86,11 @@ class StepLoop:
     def width(self) -> int:
         return self.schema.width(self.replicas)
 
+    @property
+    def branches(self) -> Sequence[StepLoop]:
+        """The loops whose steps are as the user wrote them, and can be analysed."""
+        return self.by_width or [self]
+
     @cached_property
     def infeed(self) -> Shape:
         return Shape.tuple_of(_COUNT, *self.schema.shard_shapes(self.replicas))
@@ -101,11 +107,11 @@ class StepLoop:
 
     def label(self, result: int, cause: Instruction | None = None) -> str:
         """The name of a leaf of the step's results, with the line of `cause` or else its own."""
-        source = (cause or members(self.step.computation.root)[result]).source
+        source = (cause or members(self.branches[-1].step.computation.root)[result]).source
         return self.names[result] + (f" ({source})" if source and source.file else "")
 
     def refuse_local_state(self) -> None:
-        for number, spread in self.unproven.items():
+        for number, spread in (item for x in self.branches for item in x.unproven.items()):
             if spread is Spread.LOCAL:
                 raise InvalidArgumentError(
                     f"{self.label(number)} is shared, but each replica computes it from its own "

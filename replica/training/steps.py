@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import reprlib
@@ -211,11 +212,14 @@ def _check_rows(program: StepProgram, reader: BatchReader, ordered_by: str) -> N
     loop = program.loop
     if not loop.schema.rows:
         return
-    step, doubled = loop.step.computation, program.trace_doubled
-    analysis = PaddingAnalysis(step, len(loop.types), loop.width, loop.replicas, doubled)
+    sizes = len(loop.types), loop.width, loop.replicas
+    analyses = [
+        PaddingAnalysis(x.step.computation, *sizes, functools.partial(program.trace_doubled, x))
+        for x in loop.branches
+    ]
 
     def check_padding(cause: str) -> None:
-        if leak := analysis.leak:
+        if leak := next((analysis.leak for analysis in analyses if analysis.leak), None):
             raise InvalidArgumentError(
                 f"{cause}, so some rows will be padding, and they would reach {loop.label(*leak)} "
                 "and change it. Leave them out, as in np.where(mask, x, 0) for a sum or "
@@ -225,7 +229,8 @@ def _check_rows(program: StepProgram, reader: BatchReader, ordered_by: str) -> N
             )
 
     if ordered_by:
-        _check_row_outputs(loop, analysis, ordered_by)
+        for branch, analysis in zip(loop.branches, analyses):
+            _check_row_outputs(branch, analysis, ordered_by)
     if (size := loop.schema.batch_size) % loop.replicas and reader.source.steps != 0:
         check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
     reader.check_batches(check_padding, refuses_gaps=bool(ordered_by))

@@ -14,6 +14,7 @@ import optree
 from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from replica.data.ragged import Ragged
 
 _UNNAMED = "output"
 
@@ -43,7 +44,14 @@ class RecordLayout:
         if count > 1:
             raise InvalidArgumentError(f"write_to would name {count} outputs {name!r}; rename one")
         types = [(x.name, _stored_type(shapes[x.leaf]), shapes[x.leaf].dims[1:]) for x in fields]
-        return RecordLayout(fields, np.dtype(types), isinstance(tree, int))
+        dtype = np.dtype(types)
+        for name, _, lengths in fields:
+            if lengths and not (dtype[name].shape and dtype[lengths].kind in "iu"):
+                raise InvalidArgumentError(
+                    f"the output {name!r} is Ragged, so it needs values by row and place, and one "
+                    "integer length for each row"
+                )
+        return RecordLayout(fields, dtype, isinstance(tree, int))
 
     def pack(self, counts: Array, leaves: Sequence[Array]) -> Array:
         """The records of the real rows. The arrays are indexed by step and replica."""
@@ -93,6 +101,9 @@ class RecordLayout:
 def _fields(tree: Any, name: str) -> Iterable[_Field]:
     if isinstance(tree, int):
         yield _Field(name or _UNNAMED, tree)
+    elif isinstance(tree, Ragged) and all(isinstance(leaf, int) for leaf in tree):
+        lengths = f"{name or _UNNAMED}.lengths"
+        yield from (_Field(name or _UNNAMED, tree.values, lengths), _Field(lengths, tree.lengths))
     elif optree.tree_is_leaf(tree):
         raise InvalidArgumentError(
             f"write_to needs outputs in dicts, tuples or lists, got a {type(tree).__name__}"
