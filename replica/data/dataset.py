@@ -19,6 +19,7 @@ from compiler.validation import check_count
 from replica.data.columns import Columns, Schema, is_frame, is_list_of_numbers
 from replica.data.files import ArrayFile, describe_columns, is_array_file
 from replica.data.indexed import IndexedSource, Settings
+from replica.data.lists import BatchList
 from replica.data.mappings import OpenFile, as_column
 from replica.data.samples import SampleSet, has_samples
 from replica.data.selection import RaggedPadding, is_column, select
@@ -142,7 +143,7 @@ class Dataset:
                 "an iterable of batches cannot be shuffled here; shuffle it at its source, or if "
                 "it is a list of columns, make it a tuple"
             )
-        stream = Stream(
+        stream = (BatchList if type(source) is list else Stream)(
             source, self.batch_size, self.epochs, self.drop_remainder, self.columns, self.pad_to
         )
         if self.epochs != 1 and not stream.can_rewind:

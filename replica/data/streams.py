@@ -32,7 +32,7 @@ from replica.data.columns import (
 )
 from replica.data.selection import RaggedPadding, select
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
-from replica.trees import leaf_name, tree_map
+from replica.trees import leaf_name, tree_flatten, tree_map
 
 _GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
 
@@ -110,6 +110,8 @@ class _StreamReader(BatchReader):
         first = self._first_batch()
         size = stream.batch_size or self._unread.batch_size or len(first)
         self.schema = Schema(first.structure, first.rows, size, stream.pad_to)
+        self._full_types = [(row.dtype, (size, *row.dims)) for row in first.rows]
+        self._is_plain = True  # whether all batches so far have been of NumPy's own arrays
         self._least_rows = size if stream.drop_remainder else 1
         self._sample = self._make_chunk([first], 1) if len(first) <= size else None
 
@@ -165,13 +167,8 @@ class _StreamReader(BatchReader):
         for step in range(position.step):
             if (batch := self._next_batch()) is None:
                 raise past_end_error(step, position)
-            self._checksum, self._held = _extend_checksum(self._checksum, batch), None
-        if self._checksum != position.checksum:
-            raise FailedPreconditionError(
-                f"the source cannot be rewound: its first {position.step:,} batches are not those "
-                "that the checkpoint has used; it must give the same each time, so seed any "
-                "shuffling"
-            )
+            self._checksum, self._held = extend_checksum(self._checksum, batch.arrays), None
+        check_rewound(self._checksum, position)
 
     def consumed_checksums(self, steps: int) -> list[int]:
         return []
@@ -234,10 +231,11 @@ class _StreamReader(BatchReader):
         for batch in batches:
             start = len(counts) * size
             for column, array in zip(columns, batch.arrays):
-                column[start : start + len(array)] = as_host_value(array)
+                is_ready = array.dtype == column.dtype
+                column[start : start + len(array)] = array if is_ready else as_host_value(array)
             counts.append(len(batch))
             if self._checksum is not None:
-                self._checksum = _extend_checksum(self._checksum, batch)
+                self._checksum = extend_checksum(self._checksum, batch.arrays)
                 checksums.append(self._checksum)
         if not counts:
             return None
@@ -248,15 +246,24 @@ class _StreamReader(BatchReader):
     def _next_batch(self) -> Columns | None:
         """Peeks at the next batch to feed. It stays held, so its errors come at each call."""
         while item := self._peek():
-            batch = item.columns()
-            if problem := _schema_mismatch(batch, self.schema):
-                raise InvalidArgumentError(f"{item}: {problem}")
+            batch = self._checked(item)
             if len(batch) >= self._least_rows:
                 self._admit(item, len(batch))
                 return batch
             self._dropped = item if len(batch) else self._dropped
             self._skip(item)
         return None
+
+    def _checked(self, item: _Item) -> Columns:
+        schema = self.schema
+        leaves, structure = tree_flatten(item.value) if self._is_plain else ([], None)
+        types = [(x.dtype, x.shape) for x in leaves if type(x) is np.ndarray]
+        if types == self._full_types and structure == schema.structure:  # as most are
+            return Columns(leaves, schema.structure, schema.rows)
+        self._is_plain = self._is_plain and len(types) == len(leaves)
+        if problem := _schema_mismatch(batch := item.columns(), schema):
+            raise InvalidArgumentError(f"{item}: {problem}")
+        return batch
 
     def _admit(self, item: _Item, rows: int) -> None:
         if self._check_short and rows < (size := self.schema.batch_size):
@@ -288,11 +295,14 @@ class _StreamReader(BatchReader):
         return self._held if self._held and self._held.epoch <= self._epoch_limit else None
 
 
-def _arranged(items: Generator[_Item], stream: Stream) -> Generator[_Item]:
+def _arranged(items: Generator[_Item | None], stream: Stream) -> Generator[_Item | None]:
     """The items with only the stream's `columns`, and with its ragged ones padded."""
     padding = RaggedPadding(stream.pad_to[-1]) if stream.pad_to else None
     with contextlib.closing(items):
         for item in items:
+            if item is None:
+                yield None
+                continue
             try:
                 value = select(item.value, stream.columns, "batch")
                 if padding:
@@ -332,8 +342,16 @@ def _list_checksums(batches: list[Any]) -> dict[str, object]:
     return checksums
 
 
-def _extend_checksum(checksum: int, batch: Columns) -> int:
-    return crc32(batch.arrays, zlib.crc32(len(batch).to_bytes(8), checksum))
+def extend_checksum(checksum: int, batch: Sequence[Array]) -> int:
+    return crc32(batch, zlib.crc32(len(batch[0]).to_bytes(8), checksum))
+
+
+def check_rewound(checksum: int, position: Position) -> None:
+    if checksum != position.checksum:
+        raise FailedPreconditionError(
+            f"the source cannot be rewound: its first {position.step:,} batches are not those "
+            "that the checkpoint has used; it must give the same each time, so seed any shuffling"
+        )
 
 
 @dataclass

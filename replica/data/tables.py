@@ -18,7 +18,12 @@ from replica.data.sources import BatchChunk, BatchReader
 from replica.data.stored_arrays import StoredArray, plan_reading
 from replica.protocol.messages import FileColumn
 
+MAX_COPIED_BYTES = 256 << 20
 _MIN_EPOCHS_TO_COPY = 3  # the first is fed as usual, and a copy costs about as much as another
+
+
+def repays_a_copy(epochs: int | None) -> bool:
+    return epochs is None or epochs >= _MIN_EPOCHS_TO_COPY
 
 
 class Table(IndexedSource):
@@ -129,7 +134,7 @@ class _TableReader(IndexedReader):
 
     def _chunk(self, step: int, count: int) -> BatchChunk:
         table, rows = self.source, self.source.input_rows(step, count)
-        repeats = table.epochs is None or table.epochs >= _MIN_EPOCHS_TO_COPY
+        repeats = repays_a_copy(table.epochs)
         return BatchChunk(
             table.columns,
             rows,

@@ -19,12 +19,12 @@ from compiler.hlo.values import as_host_value
 from replica.client.devices.logical_device import DeviceEpoch, LogicalDevice
 from replica.data.columns import Column, Schema, count_rows, gather_rows
 from replica.data.sources import BatchChunk, BatchReader
+from replica.data.tables import MAX_COPIED_BYTES
 from replica.protocol.messages import CloseSource, DeviceRequest, OpenSource, Values
 from replica.protocol.packing import packing_of
 from replica.training.step_loop import StepLoop
 from transport.shm.value_format import GatheredRows, Leaf
 
-MAX_SHARED_BYTES = 256 << 20
 _CHUNK_BYTES = 7 << 20  # for each replica; two are under way, and its queues have room for both
 _CLIENT_BYTES = 256 << 20  # of a chunk, for all replicas together, that pass through the client
 _OVERHEAD_BYTES = 128  # at most, that a queue adds for each array of a value
@@ -100,7 +100,7 @@ class BatchFeeder:
 
     def _shared_table(self, chunk: BatchChunk, epoch: DeviceEpoch) -> _SharedTable | None:
         """The copy in which the replicas can look up the chunk's rows, if one repays its cost."""
-        fits = 0 < sum(column.nbytes for column in chunk.columns) <= MAX_SHARED_BYTES
+        fits = 0 < sum(column.nbytes for column in chunk.columns) <= MAX_COPIED_BYTES
         if not (self._shares_memory and chunk.is_reread and fits):
             return None
         if self._shared is None or self._shared.epoch is not epoch:

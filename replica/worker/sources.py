@@ -6,9 +6,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from compiler.errors import FailedPreconditionError
+from compiler.errors import FailedPreconditionError, NotFoundError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from replica import machine
 from replica.protocol.messages import Feed, OpenSource, Values
 from replica.protocol.packing import with_arrays
 from transport.threads import service_thread
@@ -30,7 +31,10 @@ class _Shards:
         self._reader = ShardReader(bytes(source.shards), source.replica, source.replicas)
 
     def read(self, positions: Array) -> tuple[Array, ...]:
-        return self._reader.read(int(positions[0]), len(positions))
+        try:
+            return self._reader.read(int(positions[0]), len(positions))
+        except (NotFoundError, FailedPreconditionError) as error:  # as the files are on this host
+            raise type(error)(f"on {machine.host_name()}, {error}") from None
 
     def close(self) -> None:
         self._reader.close()

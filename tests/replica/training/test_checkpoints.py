@@ -271,7 +271,8 @@ def test_a_write_that_stops_anywhere_keeps_the_last_checkpoint(client, saved, mo
         fsync(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "os", type("os", (), {**vars(os), "fsync": fill_disk}))
+        for module in store, files:
+            patch.setattr(module, "os", type("os", (), {**vars(os), "fsync": fill_disk}))
         with pytest.raises(replica.ResourceExhaustedError, match=r"step 9 .* No space left"):
             train(client, saved)
     assert resumed_from(client, saved) == (8 if failing < 5 else 9)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from clusters import start
+from clusters import assert_same, start
 
 import replica
 from replica.api import core_of
@@ -40,7 +40,7 @@ def test_every_route_gives_the_same_batches(client, tmp_path, storage, epochs):
 def test_a_small_table_that_repeats_takes_device_memory_once(
     client, monkeypatch, epochs, limit, copies
 ):
-    monkeypatch.setattr(feeder, "MAX_SHARED_BYTES", limit)
+    monkeypatch.setattr(feeder, "MAX_COPIED_BYTES", limit)
     core, used = core_of(client), []
     device = core.cluster.device(None)
     data = replica.Dataset(np.ones((32, 1 << 15), np.uint8), 8, epochs=epochs)
@@ -52,3 +52,21 @@ def test_a_small_table_that_repeats_takes_device_memory_once(
     )
     assert max(used) >> 20 == copies * core.session.link.shares_memory
     assert device.allocator.used_bytes == 0
+
+
+@pytest.mark.parametrize("stop", [2, 4, 17])
+def test_a_list_that_is_copied_once_gives_and_resumes_what_any_stream_does(client, tmp_path, stop):
+    def run(source, **options):
+        data = replica.Dataset(source, epochs=6)
+        return client.run_steps(lambda n, batch, mask: (n, (*batch, mask)), None, data, **options)[
+            1
+        ]
+
+    batches = list(zip(*(np.split(column, [7, 9, 16]) for column in COLUMNS)))
+    wanted, stream = run(lambda: iter(batches)), lambda: iter(batches)
+    for name, (first, second) in {"a": (batches, stream), "b": (stream, batches)}.items():
+        options = {"checkpoint": tmp_path / name, "keep_outputs": True}
+        run(first, callback=lambda step, _: step + 1 == stop, **options)
+        assert_same(run(second, **options), wanted)
+    with pytest.raises(replica.FailedPreconditionError, match="cannot be rewound"):
+        run(batches[::-1], **options)

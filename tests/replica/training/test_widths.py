@@ -77,6 +77,15 @@ def test_a_run_recovers_and_resumes_and_writes_lists(client, tmp_path, step):
     assert parquet.read_table(path)["twice"].to_pylist() == 2 * [[2 * x for x in r] for r in TOKENS]
 
 
+def test_a_stream_has_its_widths_in_every_epoch(client):
+    batches = [{"tokens": [np.array(row, np.int32) for row in TOKENS[n : n + 5]]} for n in (0, 5)]
+    data, ended = dataset(lambda: batches, epochs=2), []
+    _, outputs = client.run_steps(
+        STEPS["numpy"], START, data, on_epoch=lambda n, _: ended.append(n)
+    )
+    assert (outputs["width"][:, 0, 0].tolist(), ended) == ([2, 4, 2, 4], [0, 1])
+
+
 def test_two_columns_share_a_width(client):
     data = dataset(TABLE.append_column("reversed", TABLE["tokens"][::-1]))
     _, widths = client.run_steps(

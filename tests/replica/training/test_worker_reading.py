@@ -19,10 +19,14 @@ from replica.protocol.messages import DeviceRequest, Feed
 X = np.arange(1, 212, dtype=np.int64)
 
 
+def simulated(replicas):
+    return replica.simulated_cluster(replica.Topology(hosts=replicas))
+
+
 @pytest.fixture(scope="module", params=["shared memory", "messages", "simulated"])
 def client(request):
     is_simulated = request.param == "simulated"
-    with replica.simulated_cluster(3) if is_simulated else start(request.param, 3) as client:
+    with simulated(3) if is_simulated else start(request.param, 3) as client:
         yield client
 
 
@@ -80,6 +84,7 @@ def test_a_stop_a_nested_run_and_a_checkpoint_keep_their_places(client, shards, 
     assert_same(client.run_steps(step, 1, data, **options), expected(data))
 
 
+@pytest.mark.slow
 def test_a_run_recovers_and_resumes_on_another_number_of_replicas(shards, tmp_path):
     def callback(number, outputs):
         if number == 9:
@@ -90,7 +95,7 @@ def test_a_run_recovers_and_resumes_on_another_number_of_replicas(shards, tmp_pa
     options = {"checkpoint": tmp_path, "input_order": True}
     with replica.local_cluster(2) as first, pytest.raises(replica.ReplicaError, match="stopped"):
         first.run_steps(step, 1, data, callback=callback, **options)
-    with replica.simulated_cluster(5) as second:
+    with simulated(5) as second:
         assert_same(second.run_steps(step, 1, data, **options), (expected(data)[0], np.tile(X, 3)))
 
 
@@ -113,7 +118,7 @@ def test_a_read_that_was_given_up_disturbs_no_later_run(shards, monkeypatch):
         return read(reader, step, limit)
 
     data, failed = Dataset(shards, 10), []
-    with replica.simulated_cluster(3) as client, monkeypatch.context() as patch:
+    with simulated(3) as client, monkeypatch.context() as patch:
         patch.setattr(ShardReader, "read", fail_once)
         with pytest.raises(replica.ResourceExhaustedError, match="no room for a window"):
             client.run_steps(step, 1, data)
