@@ -19,6 +19,7 @@ from compiler.hlo.types import ELEMENT_TYPES
 from replica import Dataset, FailedPreconditionError, PerReplica
 from replica.client.running.host_queues import HostQueue
 from replica.data.sources import Position
+from replica.training import files
 from replica.training.checkpoints import store
 from replica.training.checkpoints.stored_step import StoredStep
 from replica.training.feeder import BatchFeeder
@@ -326,6 +327,7 @@ def test_a_later_format_a_folder_in_use_and_a_file_are_refused(client, saved):
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     script = f"""
 import os, sys
+from replica.training import files
 from replica.training.checkpoints import store
 with store.open_folder({str(tmp_path)!r}):
     if not os.fork():
