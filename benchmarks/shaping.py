@@ -9,10 +9,29 @@ from pathlib import Path
 
 
 def limit(host, mbits: int) -> None:
+    _limit(host._namespace, host.interface, mbits)
+    _limit(host._switch, host._port, mbits)
+
+
+def rack(hosts, mbits: int) -> None:
+    """Moves some hosts to a switch of their own, with an uplink of that rate."""
+    switch = hosts[0]._switch
+    bridge, near, far = (hosts[0]._port + end for end in ("rack", "up", "down"))
+    for change in (
+        f"link add {bridge} up type bridge",
+        f"link add {near} up master {bridge} type veth peer name {far}",
+        f"link set {far} up master bridge0",
+        *(f"link set {host._port} master {bridge}" for host in hosts),
+    ):
+        _run(f"ip -n {switch} {change}")
+    _limit(switch, near, mbits)
+    _limit(switch, far, mbits)
+
+
+def _limit(namespace: str, device: str, mbits: int) -> None:
     """With a bucket of a third of a millisecond, as a larger one lets whole messages through."""
     bucket = f"tbf rate {mbits}mbit burst {max(1600, 40 * mbits)} latency 1s"
-    for namespace, device in (host._namespace, host.interface), (host._switch, host._port):
-        _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
+    _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
 
 
 @contextlib.contextmanager

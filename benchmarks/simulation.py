@@ -44,6 +44,19 @@ def predict(hosts: int) -> None:
     print(replica.simulate(sgd_step, *arguments, topology=topology, replicas=1024), file=sys.stderr)
 
 
+def plan(hosts: int, devices: int) -> None:
+    """Over eight host counts, of which this is the largest."""
+
+    def step(weights, x, mask):
+        return sgd_step(weights, x), None
+
+    racks = {"hosts_per_rack": 32, "oversubscription": 4}
+    topology = replica.Topology(hosts=hosts, devices_per_host=devices, **racks)
+    weights, x = network((784, 512, 256, 10), 1 << 15)
+    data, counts = replica.Dataset(x, 4096, shuffle=0), [hosts >> power for power in range(8)]
+    print(replica.plan(step, weights, data, topology=topology, hosts=counts), file=sys.stderr)
+
+
 def train(hosts: int) -> None:
     training, test = digits.split()
     topology = replica.Topology(hosts=hosts, devices_per_host=256 // hosts)
@@ -58,6 +71,11 @@ def train(hosts: int) -> None:
 JOBS = {
     "predict 1,024 x 1": lambda: predict(1024),
     "predict 128 x 8": lambda: predict(128),
+    "plan up to 128 x 8": lambda: plan(128, 8),
+    "plan up to 256 x 8": lambda: plan(256, 8),
+    "plan up to 512 x 8": lambda: plan(512, 8),
+    "plan up to 128 x 32": lambda: plan(128, 32),
+    "plan up to 4,096 x 1": lambda: plan(4096, 1),
     "train the demo on 32 x 8": lambda: train(32),
     "train the demo on 256 x 1": lambda: train(256),
 }

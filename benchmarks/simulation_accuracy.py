@@ -140,8 +140,8 @@ def shaped(rig: Rig) -> Iterator[list[namespaces.Host]]:
 
 
 def on_shared_cores(topology: replica.Topology) -> replica.Topology:
-    """Hosts that outnumber this machine's cores each handle messages with a part of one."""
-    share = min(1, len(os.sched_getaffinity(0)) / topology.hosts)
+    """Devices that outnumber this machine's cores each handle messages with a part of one."""
+    share = min(1, len(os.sched_getaffinity(0)) / topology.devices)
     message_time, encryption = topology.message_time / share, topology.encryption * share
     return replace(topology, message_time=message_time, encryption=encryption)
 

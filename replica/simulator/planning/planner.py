@@ -38,6 +38,7 @@ def plan(
     topology: TopologySource,
     hosts: int | Iterable[int] | None = None,
     price_per_host_hour: float | None = None,
+    threads: int | None = None,
     failures_per_host_hour: float | None = None,
     checkpoint: str | os.PathLike[str] | bool | None = None,
     checkpoint_every: int | None = None,
@@ -56,6 +57,7 @@ def plan(
         topology: The path of a topology file, or a `Topology`.
         hosts: The counts; by default, the powers of two that the topology and the batch allow.
         price_per_host_hour: Gives each row a cost, in the same currency.
+        threads: The devices, or cores, that each replica takes; by default, whatever is best.
         failures_per_host_hour: Gives expected times with recovery, and the best interval between
             checkpoints, which is used unless `checkpoint_every` is given.
         checkpoint: A folder or True, if the job saves checkpoints. Nothing is written.
@@ -68,12 +70,14 @@ def plan(
     every = optional_count("checkpoint_every", checkpoint_every, 1)
     given = None if hosts is None else _check_hosts(topology, hosts)
     input = measure_input(source_of(data), optional_count("steps_per_epoch", steps_per_epoch, 1))
-    counts = given or _default_hosts(topology, input)
-    _check_batch(topology, input, counts[-1])
-    job = Job(step, state, input, counts[0] * topology.devices_per_host, options)
+    choices = _thread_counts(topology, input, threads)
+    per_host = topology.devices_per_host // choices[0]
+    counts = given or _default_hosts(topology, input, per_host)
+    _check_replicas(input, counts[-1], per_host)
+    job = Job(step, state, input, counts[0] * per_host, options)
     saves = bool(checkpoint or every or failures)
     planner = _Planner(job, topology, price, (failures or 0) / _HOUR, saves, every, keep_outputs)
-    rows = tuple(map(planner.best_row, counts))
+    rows = tuple(planner.best_row(count, choices) for count in counts)
     return Plan(rows, tuple(dict.fromkeys(planner.notes(rows))))
 
 
@@ -96,25 +100,35 @@ def _check_hosts(topology: Topology, given: int | Iterable[int]) -> list[int]:
             f"a plan for {most:,} hosts needs a topology with as many, but this has "
             f"{topology.hosts:,}; give it hosts = {most}{link}"
         )
-    if (replicas := most * topology.devices_per_host) > MAX_REPLICAS:
-        raise ResourceExhaustedError(
-            f"{most:,} hosts have {replicas:,} devices, but a cluster has {MAX_REPLICAS:,} "
-            "replicas at most; ask for fewer hosts, or lower devices_per_host"
-        )
     return counts
 
 
-def _default_hosts(topology: Topology, input: Input) -> list[int]:
+def _thread_counts(topology: Topology, input: Input, given: int | None) -> list[int]:
+    """The ways to share out a host's cores. With no batch, fewer replicas would do less work."""
+    cores = topology.devices_per_host
+    divisors = [count for count in range(1, cores + 1) if cores % count == 0]
+    if given is None:
+        return divisors if input.schema.rows else [1]
+    if check_count("threads", given) not in divisors:
+        raise InvalidArgumentError(f"threads must divide devices_per_host, {cores}; got {given}")
+    return [int(given)]
+
+
+def _default_hosts(topology: Topology, input: Input, per_host: int) -> list[int]:
     replicas = min(MAX_REPLICAS, input.schema.batch_size) if input.schema.rows else MAX_REPLICAS
-    most = max(1, min(topology.hosts, replicas // topology.devices_per_host))
+    most = max(1, min(topology.hosts, replicas // per_host))
     powers = [1 << power for power in range(most.bit_length())]
     return sorted({*powers, most} if most == topology.hosts else powers)
 
 
-def _check_batch(topology: Topology, input: Input, hosts: int) -> None:
-    size, each = input.schema.batch_size, topology.devices_per_host
-    if input.schema.rows and size < hosts * each:
-        fewer = f"hosts of {size // each:,} or fewer" if size >= each else "fewer devices_per_host"
+def _check_replicas(input: Input, hosts: int, each: int) -> None:
+    if hosts * each > MAX_REPLICAS:
+        raise ResourceExhaustedError(
+            f"{hosts:,} hosts would have {hosts * each:,} replicas, but a cluster has "
+            f"{MAX_REPLICAS:,} at most; give fewer hosts, or more threads for each replica"
+        )
+    if input.schema.rows and (size := input.schema.batch_size) < hosts * each:
+        fewer = f"hosts of {size // each:,} or fewer" if size >= each else "more threads for each"
         raise InvalidArgumentError(
             f"a batch of {size:,} rows cannot give one to each of the {hosts * each:,} replicas on "
             f"{hosts:,} host(s); give a batch_size of {hosts * each:,} or more, or {fewer}"
@@ -135,12 +149,10 @@ class _Planner:
     def _steps(self) -> int:
         return self.job.input.steps * (self.job.input.source.epochs or 1)
 
-    def best_row(self, hosts: int) -> PlanRow:
+    def best_row(self, hosts: int, thread_counts: Sequence[int]) -> PlanRow:
         """Gives each replica more threads until the job fits, and while that makes it faster."""
-        # Without a batch to divide, fewer replicas would do less work.
-        cores = self.topology.devices_per_host if self.job.input.schema.rows else 1
         rows: list[PlanRow] = []
-        for threads in (count for count in range(1, cores + 1) if cores % count == 0):
+        for threads in thread_counts:
             row = self._row(Layout(self.job, self.topology, hosts, threads))
             if rows and rows[-1].fits and row.epoch_seconds >= rows[-1].epoch_seconds:
                 break

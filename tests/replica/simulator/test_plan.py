@@ -193,6 +193,7 @@ def test_an_iterable_with_no_end_needs_its_length_given():
         (Dataset(ROWS, 8), {"hosts": [0]}, "each of hosts"),
         (Dataset(ROWS, 8), {"price_per_host_hour": "$3"}, "must be a number from 0 up"),
         (Dataset(ROWS, 8), {"failures_per_host_hour": math.nan}, "must be a number from 0 up"),
+        (Dataset(ROWS, 8), {"threads": 3}, "must divide devices_per_host, 1"),
         (ROWS, {}, "expected a replica.Dataset"),
     ],
 )
