@@ -167,6 +167,9 @@ def shaped(cluster: Cluster) -> Iterator[list[namespaces.Host]]:
 
 
 def on_cluster(cluster: Cluster, fitted: dict) -> dict | list:
+    if cluster.hosts == 1:
+        with replica.local_cluster(cluster.devices) as client:
+            return on_the_first_host(client, cluster, fitted)
     with (
         shaped(cluster) as hosts,
         tempfile.TemporaryDirectory() as folder,

@@ -35,11 +35,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("replica.training")
 
-_CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
+CHECKPOINT_SECONDS = 60.0  # unless a number of steps is given
 _STOP_SECONDS = 1.0  # the most work that a callback's stop repeats
 # Or more for a large state, since each segment begins by copying it, 50 times as fast as this.
 _STOP_BYTES_PER_SECOND = 100 << 20
-_JOURNAL_BYTES = 256 << 20
+JOURNAL_BYTES = 256 << 20
 _SEARCH_PARTS = 32  # into which a failed segment is cut; failing costs far more than a segment
 
 
@@ -262,8 +262,8 @@ class TrainingDriver:
         next_save = (segment.fed // every + 1) * every if every else math.inf
         most = self._segment_steps if segment.fed < self._failed_before else math.inf
         boundary = min(next_save, segment.fed + most)
-        room, then = _JOURNAL_BYTES, segment.started_at
-        seconds = _CHECKPOINT_SECONDS if self._recovers else math.inf
+        room, then = JOURNAL_BYTES, segment.started_at
+        seconds = CHECKPOINT_SECONDS if self._recovers else math.inf
         deadline = then + (self._stop_seconds if self.callback else seconds)
         while chunk := self._next_chunk(segment, boundary):
             if self._keeps_journal:
@@ -365,7 +365,7 @@ class TrainingDriver:
         self._position = Position(step, checksums[-1] if checksums else self._position.checksum)
         self._resident, self._journal, self._segment = resident, [], None
         every, unsaved_seconds = self.checkpoint_every, self._now() - self._saved_at
-        if (step % every == 0) if every else (unsaved_seconds >= _CHECKPOINT_SECONDS):
+        if (step % every == 0) if every else (unsaved_seconds >= CHECKPOINT_SECONDS):
             self._save_if_new()
 
     def _save_if_new(self) -> None:

@@ -72,16 +72,9 @@ class BatchFeeder:
 
     def record_time(self, steps: int, seconds: float) -> None:
         """Adapts `chunk_steps` to how long some steps took."""
-        loop = self._loop
-        wanted_seconds = max(_CHUNK_SECONDS, _REPLICA_SECONDS * loop.replicas)
-        timely = int(steps * wanted_seconds / max(seconds, 1e-6))
-        numbers = loop.width * np.dtype(int).itemsize
-        by_number = (numbers + _OVERHEAD_BYTES) * len(loop.infeed.elements)
-        infeed = by_number if self._shared else _queued_bytes(loop.infeed)
-        outfeed = _queued_bytes(loop.outfeed)
-        sent = max(numbers, outfeed, infeed if self.source is None else 0) * loop.replicas
-        fitting = min(_CHUNK_BYTES // max(numbers, infeed, outfeed), _CLIENT_BYTES // sent)
-        self.chunk_steps = max(1, min(timely, fitting, 4 * self.chunk_steps))
+        step_seconds, is_left = max(seconds, 1e-6) / steps, self.source is not None
+        most = most_chunk_steps(self._loop, step_seconds, bool(self._shared), is_left)
+        self.chunk_steps = min(most, 4 * self.chunk_steps)
 
     def close(self) -> None:
         if self.source is not None:
@@ -112,6 +105,17 @@ class BatchFeeder:
         if self._shares_memory and isinstance(column, np.ndarray) and _is_plain(column):
             return GatheredRows(column, rows)
         return as_host_value(gather_rows(column, rows))
+
+
+def most_chunk_steps(loop: StepLoop, step_seconds: float, is_shared: bool, is_left: bool) -> int:
+    """The steps in a chunk, whose rows may be in a shared table, or left to the workers to read."""
+    timely = int(max(_CHUNK_SECONDS, _REPLICA_SECONDS * loop.replicas) / step_seconds)
+    numbers = loop.width * np.dtype(int).itemsize
+    by_number = (numbers + _OVERHEAD_BYTES) * len(loop.infeed.elements)
+    infeed = by_number if is_shared else _queued_bytes(loop.infeed)
+    outfeed = _queued_bytes(loop.outfeed)
+    sent = max(numbers, outfeed, 0 if is_left else infeed) * loop.replicas
+    return max(1, min(timely, _CHUNK_BYTES // max(numbers, infeed, outfeed), _CLIENT_BYTES // sent))
 
 
 class _SharedTable:

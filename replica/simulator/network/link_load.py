@@ -141,13 +141,10 @@ def fetch_loads(nbytes: int, sender: int, receiver: int, fabric: Fabric) -> list
     return [round_load(Traffic([PairReads(*r)], 0), (sender, receiver), fabric) for r in reads]
 
 
-def feed_bytes(outward: float, inward: float, hosts: Sequence[int], fabric: Fabric) -> Array:
-    """The bytes on each link when a client on host 0 gives so many to each replica, and takes some.
-
-    It serves one replica at a time, so each flow has the links to itself.
-    """
-    loads, places = np.zeros(len(fabric.bandwidths)), np.array(hosts)
-    remote, far = places[places > 0], places[fabric.racks[places] > 0]
+def feed_bytes(outward: float, inward: float, hosts: Array, fabric: Fabric) -> Array:
+    """The bytes on each link when a client on host 0 trades so many with each replica."""
+    loads = np.zeros(len(fabric.bandwidths))
+    remote, far = hosts[hosts > 0], hosts[fabric.racks[hosts] > 0]
     for hop, peers in (fabric.host_links, remote), (fabric.uplinks, far):
         for is_inward, sent, acknowledged in (False, outward, inward), (True, inward, outward):
             nbytes = (sent * _FRAMING + acknowledged * _ACKNOWLEDGING) / _USE_BY_ONE

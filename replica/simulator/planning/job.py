@@ -42,6 +42,7 @@ class Job:
     """What `run_steps` was to be given. Per-replica state gives its first row to every replica.
 
     Attributes:
+        steps: Those of all epochs.
         shared_bytes: The size of the state that all replicas have in common.
         own_bytes: The size of each one's part of the rest.
     """
@@ -51,6 +52,7 @@ class Job:
     ) -> None:
         """It is first traced for so many replicas, unless the state has rows for another number."""
         self.input, start = input, time.perf_counter()
+        self.steps = input.steps * (input.source.epochs or 1)
         replicas = _rows_of_state(step, state) or replicas
         self.traced = StepProgram(step, state, input.source, input.schema, replicas, options)
         self._tracing_seconds = time.perf_counter() - start

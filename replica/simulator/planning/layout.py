@@ -13,14 +13,16 @@ from placer.topology import Topology
 from replica.coordinator.settings import Timing
 from replica.simulator.planning.job import Job
 from replica.simulator.planning.recovery import Recovery
-from replica.simulator.predict.cost_model import CostModel, Feeds
+from replica.simulator.predict.cost_model import CostModel
+from replica.simulator.predict.feed_costs import Feeds
 from replica.simulator.predict.forecast import Prediction
 from replica.simulator.predict.single_replica import memory_bytes
+from replica.training.driver import JOURNAL_BYTES
+from replica.training.feeder import most_chunk_steps
 
 _WORKER_BYTES, _CLIENT_BYTES = 100 << 20, 250 << 20  # of processes that hold no job
 _CHUNKS_UNDER_WAY = 2
-_CHUNK_BYTES, _CHUNK_SECONDS, _TURN_SECONDS = 7 << 20, 0.2, 0.02  # as `run_steps` cuts its input
-_CALLS_PER_CHUNK = 3  # to each replica: its header, its batches and its outputs
+_CALLS_PER_CHUNK = 2  # to each replica: with its batches, and for its outputs
 _CALLS_PER_SEGMENT = 3
 
 
@@ -31,10 +33,9 @@ class Layout:
         self.hosts, self.threads, self._job = hosts, threads, job
         self._topology = replace(topology, devices_per_host=topology.devices_per_host // threads)
         self.replicas = hosts * self._topology.devices_per_host
-        self._compiled, self._reading = (
-            job.compiled(self.replicas),
-            job.input.reading(self.replicas),
-        )
+        self._compiled = job.compiled(self.replicas)
+        self._reading = job.input.reading(self.replicas)
+        self._is_copied = hosts == 1 and job.input.repays_a_copy  # into shared memory
 
     @functools.cached_property
     def model(self) -> CostModel:
@@ -51,17 +52,22 @@ class Layout:
 
     def setup_seconds(self) -> float:
         """The time that a run takes besides its steps: to start, and to return its state."""
-        feeds = self._feeds()
-        first_batch = self.model.transfer_seconds(feeds) + self._reading.opening_seconds
-        moving = self._start_seconds() + first_batch + self._fetch_seconds()
-        return self._compiled.seconds / self._topology.speed + moving
+        step, feeds = self.step, self._chunked_feeds
+        feeding = self.model.feed_costs.client_seconds(feeds, feeds.client_reading.seconds)
+        stepping = step.compute_seconds + step.communication_seconds
+        steps, chunk = self._job.steps, _CALLS_PER_CHUNK / feeds.calls
+        # The first chunk's feeding overlaps no steps, or else the last one's steps no feeding.
+        alone = feeding if feeding < stepping else stepping * min(steps, chunk) / 2
+        moving = self._start_seconds() + self._reading.opening_seconds + self._fetch_seconds()
+        return self._compiled.seconds / self._topology.speed + moving + alone
 
     def recovery(self, failure_rate: float) -> Recovery:
         """A lost host is silent, so it is missed only when its heartbeats are."""
         write = self._state_bytes() / self._topology.disk_bandwidth
         restart = Timing().heartbeat_seconds + self._start_seconds()
         seconds = self.step.seconds, self._fetch_seconds(), write, restart
-        return Recovery(*seconds, self.hosts, failure_rate)
+        most = JOURNAL_BYTES / max(1, self._reading.journal_bytes)
+        return Recovery(*seconds, self.hosts, failure_rate, most)
 
     def bytes_per_host(self, kept_steps: int, *, recovers: bool) -> int:
         """The memory of the client's host, if it keeps the outputs of so many steps."""
@@ -74,15 +80,20 @@ class Layout:
         worker = _WORKER_BYTES + memory_bytes(program, self.threads) + queued + scratch
         outputs = kept_steps * self.replicas * loop.outfeed.nbytes
         copies = 2 + recovers  # the user's, the result, and the last that was fetched
-        client = copies * self._state_bytes() + outputs
+        journal = recovers * min(JOURNAL_BYTES, self._job.steps * self._reading.journal_bytes)
+        client = copies * self._state_bytes() + outputs + journal
         per_host = self._topology.devices_per_host
-        data = self._reading.held_bytes * (per_host if self._reading.is_by_workers else 1)
+        holders = per_host if self._reading.is_by_workers else 1 + self._is_copied
+        data = holders * self._reading.held_bytes
         return per_host * worker + _CLIENT_BYTES + client + data
 
     def _feeds(self) -> Feeds:
         loop, reading = self._compiled.loop, self._reading
         if reading.is_by_workers:
             return Feeds(received=loop.outfeed.nbytes, worker_reading=reading.timing)
+        if self._is_copied:
+            own, numbers = reading.timing.times(1 / self.replicas), 8 * loop.width
+            return Feeds(numbers, loop.outfeed.nbytes, worker_reading=own)
         return Feeds(loop.infeed.nbytes, loop.outfeed.nbytes, client_reading=reading.timing)
 
     @functools.cached_property
@@ -92,10 +103,8 @@ class Layout:
 
     def _chunk_steps(self, step_seconds: float) -> int:
         loop = self._compiled.loop
-        timely = max(_CHUNK_SECONDS, _TURN_SECONDS * self.replicas) / max(step_seconds, 1e-9)
-        return max(
-            1, int(min(timely, _CHUNK_BYTES // max(loop.infeed.nbytes, loop.outfeed.nbytes)))
-        )
+        is_left = self._reading.is_by_workers
+        return most_chunk_steps(loop, max(step_seconds, 1e-9), self._is_copied, is_left)
 
     def _state_bytes(self) -> int:
         return self._job.shared_bytes + self.replicas * self._job.own_bytes
@@ -108,11 +117,11 @@ class Layout:
         site = Site(
             Entry.COLLECTIVE, "", state, state, collective=Collective.BROADCAST, groups=everybody
         )
-        upload = self.model.transfer_seconds(Feeds(each)) + self.model.relay_seconds(
-            job.shared_bytes
-        )
-        return upload + self.model.collectives.seconds(site)
+        costs = self.model.feed_costs
+        shared = costs.relay_seconds(job.shared_bytes) + self.model.collectives.seconds(site)
+        return shared + costs.transfer_seconds(Feeds(each))
 
     def _fetch_seconds(self) -> float:
         own = Feeds(received=self._job.own_bytes, calls=_CALLS_PER_SEGMENT)
-        return self.model.transfer_seconds(own) + self.model.relay_seconds(self._job.shared_bytes)
+        costs = self.model.feed_costs
+        return costs.transfer_seconds(own) + costs.relay_seconds(self._job.shared_bytes)

@@ -145,10 +145,6 @@ class _Planner:
     checkpoint_every: int | None
     keeps_outputs: bool
 
-    @property
-    def _steps(self) -> int:
-        return self.job.input.steps * (self.job.input.source.epochs or 1)
-
     def best_row(self, hosts: int, thread_counts: Sequence[int]) -> PlanRow:
         """Gives each replica more threads until the job fits, and while that makes it faster."""
         rows: list[PlanRow] = []
@@ -164,7 +160,7 @@ class _Planner:
 
     def _row(self, layout: Layout) -> PlanRow:
         place = layout.hosts, layout.replicas, layout.threads
-        memory = layout.bytes_per_host(self._steps * self.keeps_outputs, recovers=self.saves)
+        memory = layout.bytes_per_host(self.job.steps * self.keeps_outputs, recovers=self.saves)
         if memory > (self.topology.host_memory or math.inf):
             cost = None if self.price is None else math.inf
             return PlanRow(*place, math.inf, math.inf, 0, memory, cost, DOES_NOT_FIT)
@@ -203,7 +199,7 @@ class _Planner:
         epoch = step_seconds * input.steps
         figures = {
             "epoch_seconds": epoch,
-            "total_seconds": setup + step_seconds * self._steps,
+            "total_seconds": setup + step_seconds * self.job.steps,
             "rows_per_second": input.rows * (1 if input.schema.rows else layout.replicas) / epoch,
         }
         if self.price is not None:
@@ -214,7 +210,7 @@ class _Planner:
         """The factor by which the job grows, the best checkpoint interval, and the bound."""
         if not self.saves:
             return 1.0, None, layout.step.bound
-        recovery, steps = layout.recovery(self.failure_rate), self._steps
+        recovery, steps = layout.recovery(self.failure_rate), self.job.steps
         best = recovery.best_interval(steps) if self.failure_rate else None
         every = self.checkpoint_every or best or recovery.default_interval
         doubled = {

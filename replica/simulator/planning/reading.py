@@ -16,12 +16,13 @@ from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from replica.data.columns import PADDING, Schema, gather_rows, gather_shard
 from replica.data.indexed import IndexedSource
+from replica.data.lists import BatchList
 from replica.data.shards.reader import ShardReader
 from replica.data.shards.source import ShardSet
 from replica.data.shards.storage import is_local
 from replica.data.sources import BatchChunk, BatchReader, BatchSource
 from replica.data.streams import Stream
-from replica.data.tables import Table
+from replica.data.tables import MAX_COPIED_BYTES, Table, repays_a_copy
 from replica.simulator.predict.measurement import NO_TIME, Timing
 
 _READING_SECONDS = 0.5
@@ -42,6 +43,7 @@ class Reading(NamedTuple):
         timing: The reader's time for each step.
         opening_seconds: Its time until the first step.
         held_bytes: The memory that the data takes in the reader.
+        journal_bytes: The memory that the client takes to keep one step for a recovery.
     """
 
     batches: Sequence[Sequence[Array]]
@@ -49,6 +51,7 @@ class Reading(NamedTuple):
     timing: Timing
     opening_seconds: float
     held_bytes: int
+    journal_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class Input:
     steps: int
     rows: float
     reading: Callable[[int], Reading]
+
+    @property
+    def repays_a_copy(self) -> bool:
+        """Whether replicas on the client's host gather their rows from a copy in shared memory."""
+        is_reread = isinstance(self.source, Table | BatchList) and repays_a_copy(self.source.epochs)
+        nbytes = self.rows * sum(row.nbytes for row in self.schema.rows)
+        return is_reread and 0 < nbytes <= MAX_COPIED_BYTES
 
     @property
     def is_remote(self) -> bool:
@@ -160,13 +170,14 @@ def _read_in_client(
     timing = reads.per_step(steps) if schema.rows else NO_TIME
     columns = source.columns if isinstance(source, Table) else ()
     resident = sum(column.nbytes for column in columns if isinstance(column, np.ndarray))
+    kept = samples[0].held_bytes
 
     def reading(replicas: int) -> Reading:
         width, is_by_workers = schema.width(replicas), bool(samples[0].files)
         shards = (gather_shard(x.columns, x.row_numbers(0, width)) for x in samples)
         batches = [[stack[0] for stack in as_host_value(shard)] for shard in shards]
         own = timing.times(1 / replicas) if is_by_workers else timing
-        return Reading(batches, is_by_workers, own, reads.seconds[0], resident)
+        return Reading(batches, is_by_workers, own, reads.seconds[0], resident, kept)
 
     estimate = rows * steps / sum(reads.counts)
     in_epoch = _rows_in(source) if isinstance(source, IndexedSource) else estimate

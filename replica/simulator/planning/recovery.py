@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_FETCH_SECONDS = 60.0  # the most between two, and by default between checkpoints
+from replica.training.driver import CHECKPOINT_SECONDS
+
 _INTERVALS_TRIED = 400
 _MAX_EXPONENT = 700  # beyond which no float holds the expected time
 
@@ -24,6 +25,7 @@ class Recovery:
         write: To save it.
         restart: From a failure until steps go on.
         failure_rate: For each host, in a second.
+        journal_steps: The most steps whose batches the client keeps, and so between fetches.
     """
 
     step: float
@@ -32,16 +34,17 @@ class Recovery:
     restart: float
     hosts: int
     failure_rate: float
+    journal_steps: float = math.inf
 
     @property
     def default_interval(self) -> int:
         """The steps between checkpoints when `run_steps` is left to choose."""
-        return max(1, round(_FETCH_SECONDS / self.step))
+        return max(1, round(CHECKPOINT_SECONDS / self.step))
 
     def slowdown(self, interval: int, steps: int) -> float:
         """The expected time of so many steps, over their time with no checkpoints or failures."""
         interval = min(interval, steps)
-        segment = min(interval, self.default_interval)
+        segment = max(1, min(interval, self.default_interval, self.journal_steps))
         saving = 1 + (self.fetch / segment + self.write / interval) / self.step
         workers = self._repeats(segment * self.step * saving, self.hosts - 1)
         return saving * workers * self._repeats(interval * self.step * saving * workers, 1)

@@ -6,7 +6,6 @@ import functools
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,35 +14,15 @@ from compiler.hlo.types import Array
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from placer.topology import Topology
-from replica.simulator.network.link_load import feed_bytes
 from replica.simulator.predict.collective_costs import AS_STATED, CollectiveCosts, NetworkFactors
+from replica.simulator.predict.feed_costs import FeedCosts, Feeds
 from replica.simulator.predict.forecast import Prediction
-from replica.simulator.predict.measurement import NO_TIME, Measurement, Timing
+from replica.simulator.predict.measurement import Measurement, Timing
 from replica.simulator.predict.overlap import SiteCost, exposed_seconds
 from replica.simulator.predict.single_replica import memory_bytes
 
 _MODEL_ERROR = 0.15  # either way, of every time that is modelled and not measured
 _CACHE_BYTES = 4 << 20  # for each core
-_CALL_MESSAGES = 4  # that the coordinator handles for one call of the client's to a worker
-
-
-@dataclass(frozen=True)
-class Feeds:
-    """What it takes to give the replicas one step's input, and to take its outputs.
-
-    Attributes:
-        sent: The bytes that the client gives each replica.
-        received: The bytes that it takes from each.
-        calls: Its round trips to each.
-        client_reading: Its time to read and decode the global batch.
-        worker_reading: Each worker's time to read and decode its own rows.
-    """
-
-    sent: float = 0.0
-    received: float = 0.0
-    calls: float = 0.0
-    client_reading: Timing = NO_TIME
-    worker_reading: Timing = NO_TIME
 
 
 class _Factors(NamedTuple):
@@ -77,8 +56,8 @@ class CostModel:
         program, self._topology, self._measured = measured.program, topology, measured
         self._hosts = topology.place(program.replicas, program.replicas)
         self._per_host, self._threads = min(program.replicas, topology.devices_per_host), threads
-        self._is_local = program.replicas <= topology.devices_per_host
         self.collectives = CollectiveCosts(topology, self._hosts, seed)
+        self.feed_costs = FeedCosts(self.collectives.fabric, self._hosts)
         self._visits = [(program.sites[number], n) for number, n in measured.visits.items()]
         self._collectives = {
             number: site
@@ -109,19 +88,6 @@ class CostModel:
             for name in ("seconds", *_Step._fields, "efficiency")
         }
         return Prediction(len(self._hosts), *step, bound, ranges)
-
-    def call_seconds(self) -> float:
-        """The time of a round trip from the client to a worker, on average over the workers."""
-        if self._is_local:
-            return self._topology.message_time / _CALL_MESSAGES
-        latencies = (self.collectives.fabric.latency(0, host) for host in self._hosts)
-        return _CALL_MESSAGES * self._topology.message_time + 2 * statistics.fmean(latencies)
-
-    def transfer_seconds(self, feeds: Feeds) -> float:
-        """The time that the client takes to move these bytes, when nothing else goes on."""
-        relaying = self.relay_seconds(len(self._hosts) * (feeds.sent + feeds.received))
-        moving = max(relaying, self._feed_seconds(feeds).max())
-        return float(moving + len(self._hosts) * feeds.calls * self.call_seconds())
 
     def _extremes(self, feeds: Feeds) -> Iterator[_Step]:
         """The step with what was measured, and what is modelled, at each end of their ranges."""
@@ -163,31 +129,20 @@ class CostModel:
 
     def _input_wait(self, feeds: Feeds, factors: _Factors, compute: float, step: float) -> float:
         """What the feeds add to a step. They work ahead of it, but on the same links and cores."""
-        topology, fabric = self._topology, self.collectives.fabric
-        on_links = self._link_bytes * factors.network.bandwidth / fabric.bandwidths
-        links = _delay(self._feed_seconds(feeds) * factors.feeding, on_links, step)
+        topology, costs = self._topology, self.feed_costs
+        on_links = self._link_bytes * factors.network.bandwidth / self.collectives.fabric.bandwidths
+        links = _delay(costs.link_seconds(feeds) * factors.feeding, on_links, step)
 
-        nbytes = feeds.sent + feeds.received
-        decrypting = 0 if self._is_local else nbytes / topology.encryption
         reading = feeds.worker_reading.seconds * factors.reading / topology.speed
-        on_worker = reading + decrypting * factors.feeding
+        on_worker = reading + costs.worker_seconds(feeds) * factors.feeding
         cores = max(_delay(on_worker / self._threads, compute, step), on_worker - step)
 
-        client = feeds.client_reading.seconds * factors.reading / topology.speed
-        client += self.transfer_seconds(feeds) * factors.feeding
-        return max(0.0, links, cores, client - step)
+        reading = feeds.client_reading.seconds * factors.reading / topology.speed
+        client = costs.client_seconds(feeds, reading / factors.feeding) * factors.feeding
 
-    def _feed_seconds(self, feeds: Feeds) -> Array:
-        """For how long the feeds keep each link busy."""
-        fabric = self.collectives.fabric
-        nbytes = feed_bytes(feeds.sent, feeds.received, self._hosts, fabric)
-        return np.asarray(nbytes / fabric.bandwidths)
-
-    def relay_seconds(self, nbytes: float) -> float:
-        """The client copies into shared memory, or else the coordinator decrypts and encrypts."""
-        topology = self._topology
-        rate = min(topology.memory_bandwidth, np.inf if self._is_local else topology.encryption)
-        return 2 * nbytes / rate
+        queued = self.queued_bytes(Entry.INFEED) + self.queued_bytes(Entry.OUTFEED)
+        copying = 2 * queued / topology.memory_bandwidth * factors.feeding  # by the step itself
+        return max(copying + max(links, cores), client - step)
 
 
 def _is_reduced_here(site: Site, hosts: Sequence[int]) -> bool:

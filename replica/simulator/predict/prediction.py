@@ -24,8 +24,9 @@ from replica.dispatch.compiled_function import Lowered
 from replica.faults import check_seed
 from replica.frontend.tracer.tracing import trace
 from replica.simulator.cluster.client import check_replicas, max_replicas
-from replica.simulator.predict.cost_model import CostModel, Feeds
+from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.display import format_bytes, format_seconds
+from replica.simulator.predict.feed_costs import Feeds
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import measure
 from replica.simulator.predict.single_replica import SingleReplica

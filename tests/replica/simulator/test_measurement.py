@@ -11,7 +11,8 @@ from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from replica.frontend.tracer.tracing import trace
 from replica.simulator.predict import measurement
-from replica.simulator.predict.cost_model import CostModel, Feeds
+from replica.simulator.predict.cost_model import CostModel
+from replica.simulator.predict.feed_costs import Feeds
 from replica.simulator.predict.measurement import Timing, measure, time_until_steady
 from replica.simulator.predict.single_replica import SingleReplica
 
