@@ -71,6 +71,8 @@ class Tuning(NamedTuple):
     min_matmul_side_elements: int = 3
     min_matmul_depth_elements: int = 5
     min_matmul_products: int = 1024
+    min_shallow_elements: int = 1 << 17  # of a stored result, to be tiled however shallow it is,
+    min_shallow_side_elements: int = 64  # and its shorter side
     min_gemv_elements: int = 1 << 15  # of a matrix times a vector, to stream it if it is narrow
     min_gemv_columns: int = 16  # fewer leave threads idle unless their sums are split
     min_split_k_elements: int = 8192  # a deeper sum is split, for accuracy and for threads,
@@ -107,6 +109,7 @@ class Tuning(NamedTuple):
     min_winograd_channels: int = 16  # fewer are raw data, whose scales differ, and gain little
     min_winograd_products: int = 1 << 24  # fewer do not repay compiling the transforms
     min_winograd_gain: float = 1.15
+    min_dilated_winograd_gain: float = 1.1  # more, to repay copying the images by phase
     native_bf16_gain: float = 2.3  # of a direct sum by the target's dot products, over one in f32
     winograd_tile_cost: int = 350  # of a tile of an image, with its checks
     winograd_kernel_cost: int = 220

@@ -52,7 +52,9 @@ def lower_dots(computation: Computation, target: Target) -> Computation:
         # A dot that is only transposed is computed in that order, and the transposes cancel.
         is_transposed = len(users) == 1 and users[0].op is structure.transpose
         order = users[0]["dimensions"] if is_transposed else tuple(range(instruction.shape.rank))
-        return _DotLowering(*_axes_in_memory_order(instruction), order, planner).lower(instruction)
+        is_stored = all(user.op in (dot, structure.tuple_) for user in users)
+        axes = _axes_in_memory_order(instruction)
+        return _DotLowering(*axes, order, is_stored, planner).lower(instruction)
 
     return rewrite_with_users(computation, rule)
 
@@ -92,6 +94,7 @@ class _DotLowering:
     left: DotAxes
     right: DotAxes
     order: tuple[int, ...]  # in which the result's dimensions are wanted
+    is_stored: bool  # whether no reader could compute its elements instead
     planner: MatmulPlanner
 
     @property
@@ -151,8 +154,11 @@ class _DotLowering:
     def _by_matmul(self, a: Instruction, b: Instruction, dims: Sequence[int]) -> Instruction | None:
         """The dot as a matmul, unless that would waste its register tile."""
         (_, m, k), n, tuning = _sizes(a, self.left), _sizes(b, self.right)[1], self.tuning
-        is_small = k < tuning.min_matmul_depth_elements or m * n * k < tuning.min_matmul_products
-        if a.shape.type is PRED or is_small:
+        is_wide = (
+            min(m, n) >= tuning.min_shallow_side_elements and m * n >= tuning.min_shallow_elements
+        )
+        is_shallow = k < (2 if is_wide and self.is_stored else tuning.min_matmul_depth_elements)
+        if a.shape.type is PRED or is_shallow or m * n * k < tuning.min_matmul_products:
             return None
         batch, middle = len(self.left.batch), len(self.left.batch) + len(self.left.free)
         planner, sides = self.planner, ((a, self.left), (b, self.right))

@@ -23,6 +23,7 @@ from compiler.ops.winograd.records import (
     winograd_kernel,
 )
 from compiler.ops.winograd.transforms import CHANNELS, POINTS
+from compiler.passes.networks.dilation import padding_ratio, split_dilation
 
 _TAPS = range(2, 6)  # along each axis of a kernel
 
@@ -36,13 +37,27 @@ def use_winograd(computation: Computation, target: Target) -> Computation:
 def _rule(x: Instruction, target: Target) -> Instruction | None:
     if not _is_eligible(x):
         return None
-    if (phases := split_phases(x)) is None:
+    if any(w.stride > 1 or w.window_dilation > 1 for w in x["window"]):
+        is_gradient = all(x.shape.dims[d] in _TAPS for d in orders(x["dim_labels"])[2][2:])
+        parts = (
+            split_dilation(x) if is_gradient or all(w.stride == 1 for w in x["window"]) else None
+        )
+        target = _demanding(target, padding_ratio(x) * target.tuning.min_dilated_winograd_gain)
+    elif (parts := split_phases(x)) is None:
         return _lower(x, target)
+    if parts is None:
+        return None
     new = {y: y for y in x.operands}
-    for y in post_order([phases], new):
+    for y in post_order([parts], new):
         current = rebuild(y, [new[operand] for operand in y.operands])
         new[y] = _rule(current, target) or current
-    return None if new[phases] is phases else new[phases]
+    return None if new[parts] is parts else new[parts]
+
+
+def _demanding(target: Target, factor: float) -> Target:
+    """The same target, on which Winograd's algorithm must gain so many times more."""
+    gain = factor * target.tuning.min_winograd_gain
+    return replace(target, tuning=target.tuning._replace(min_winograd_gain=gain))
 
 
 def _is_eligible(x: Instruction) -> bool:
@@ -52,7 +67,7 @@ def _is_eligible(x: Instruction) -> bool:
         and x["feature_group_count"] == x["batch_group_count"] == 1
         and "highest" not in (x["operand_precision"] or "").lower()
         and len(x["window"]) == 2
-        and all(w.stride == w.window_dilation == 1 and not w.reversed for w in x["window"])
+        and not any(w.reversed for w in x["window"])
     )
 
 
@@ -63,8 +78,7 @@ def _lower(x: Instruction, target: Target) -> Instruction | None:
     if lhs.shape.type is rhs.shape.type and any(
         y.left is lhs.shape.type for y in dot_products(target)
     ):
-        gain = 2 * target.tuning.min_winograd_gain  # the direct sum takes two terms at a time
-        target = replace(target, tuning=target.tuning._replace(min_winograd_gain=gain))
+        target = _demanding(target, 2)  # the direct sum takes two terms at a time
     if all(w.size in _TAPS for w in window):
         order = output[0], *output[2:], output[1]
         images = transposed(lhs, (batch, *places, feature))

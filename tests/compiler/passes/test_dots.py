@@ -74,6 +74,15 @@ def test_symmetric_products_in_a_batch_and_a_square_that_is_not_one():
     assert_exact(lambda x: matrix_product(x, x), whole_numbers(201, 201))
 
 
+def test_a_shallow_product_is_tiled_if_it_is_stored_and_keeps_its_bits():
+    a, b = (np.random.default_rng(0).standard_normal(d, "f4") for d in [(401, 3), (3, 403)])
+    alone, negated = traced(matrix_product, a, b), traced(lambda *x: -matrix_product(*x), a, b)
+    assert [len(matmuls(optimised(x))) for x in (alone, negated)] == [1, 0]
+    [tiled], [fused] = (LoadedProgram(compile_program(x)).call(a, b) for x in (alone, negated))
+    np.testing.assert_array_equal(tiled, -fused)
+    np.testing.assert_allclose(tiled, a @ b, atol=1e-5)
+
+
 def test_a_loop_packs_its_large_weights_once():
     def body(x, w):
         return repeated(2, lambda trip, x, w: (matrix_product(x, w), w), x, w)[0]

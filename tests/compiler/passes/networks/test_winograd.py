@@ -16,6 +16,7 @@ from compiler.lir.tuning import Tuning
 from compiler.ops.convolution import convolution, labelled
 from compiler.ops.elementwise import converted
 from compiler.ops.structure import tuple_
+from compiler.passes.networks.winograd import use_winograd
 from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 
@@ -100,6 +101,25 @@ def test_a_transposed_convolution_is_split_into_phases_first():
         np.testing.assert_allclose(got, wanted, rtol=0, atol=BOUND * abs(wanted).max())
 
 
+@pytest.mark.parametrize(
+    ("image", "window", "count"),
+    [
+        ((2, 12, 18, 16), ((3, 1, 2, 2, 1, 2), (3, 1, 3, 3, 1, 3)), 3),
+        ((1, 17, 11, 16), ((3, 1, 5, -1, 1, 4), (2, 1, -1, 0, 1, 1)), 2),
+    ],
+)
+def test_a_dilated_convolution_is_split_into_dense_ones(image, window, count):
+    window = tuple(WindowDimension(*w) for w in window)
+    spans = (w.low + w.high - (w.size - 1) * w.window_dilation for w in window)
+    cotangent = normal(image[0], *np.add(image[1:3], [*spans]), 32)
+    arguments = normal(*image), normal(*(w.size for w in window), 16, 32), cotangent
+    arguments[0][0, -2, 3, 5] = np.inf
+    computation = traced(functools.partial(with_gradients, window=window), *arguments)
+    split = use_winograd(computation, dataclasses.replace(host_target(), tuning=EAGER))
+    assert opcodes(split).count("convolution") == 3 - count
+    assert_as_direct(LoadedProgram(compiled(arguments, window=window)), *arguments, window=window)
+
+
 def test_halves_are_summed_in_f32_and_rounded_once():
     dims = (2, 6, 9, 16), (3, 3, 16, 16), (2, 6, 9, 16)
     arguments = [normal(*d, seed=n).astype(ml_dtypes.bfloat16) for n, d in enumerate(dims)]
@@ -119,9 +139,10 @@ def program():
     return LoadedProgram(compiled(ordinary(), SMALL_BLOCKS))
 
 
-def assert_as_direct(program, *arguments):
+def assert_as_direct(program, *arguments, **options):
     """Each element is accurate beside the sum of its own terms' magnitudes."""
-    results = zip(program.call(*arguments), exact(*arguments), exact(*map(abs, arguments)))
+    sizes = exact(*map(abs, arguments), **options)
+    results = zip(program.call(*arguments), exact(*arguments, **options), sizes)
     for got, wanted, terms in results:
         with np.errstate(all="ignore"):
             is_finite = np.isfinite(wanted.astype(np.float32))
