@@ -113,6 +113,8 @@ class Tuning(NamedTuple):
     native_bf16_gain: float = 2.3  # of a direct sum by the target's dot products, over one in f32
     winograd_tile_cost: int = 350  # of a tile of an image, with its checks
     winograd_kernel_cost: int = 220
+    integer_winograd_tile_cost: int = 300  # of a tile or a kernel, in 16-bit multiply-adds
+    min_integer_winograd_products: int = 1 << 27  # to repay compiling its many kernels
     winograd_block_tiles: int = 36  # that meet each panel of the transformed kernel
     winograd_block_bytes: int = 128 << 10  # of their transforms, unless that is under half as many
     winograd_depth_elements: int = 128  # of a product with a kernel transformed beforehand

@@ -122,10 +122,19 @@ def _call_library(instruction: Instruction) -> Instruction:
         return flip_layout(reshaped(x, (math.prod(batch), *x.shape.dims[len(batch) :])))
 
     leaves = list(instruction.shape.leaves())
-    shape = one_or_tuple([to_column_major(structure.full(leaf, 0)).shape for leaf in leaves])
-    operands = [to_column_major(x) for x in instruction.operands]
+    zeros = [structure.full(leaf, 0) for leaf in leaves]
+    shapes = [to_column_major(x).shape for x in zeros]
+    # Singular vectors that are not asked for are zeros, which need no memory.
+    unwritten = (2, 3) if routine in ("gesdd", "gesvd") and options["mode"] == "N" else ()
+    for number in unwritten:
+        shapes[number] = shapes[number].with_dims((math.prod(batch), 1, 1))
+    shape, operands = one_or_tuple(shapes), [to_column_major(x) for x in instruction.operands]
     results = unpack_results(_try_direct_call(on_host(routine, operands, shape, **options)))
-    return pack_results(shape, [reshaped(flip_layout(x), s.dims) for x, s in zip(results, leaves)])
+    wanted = [
+        zero if number in unwritten else reshaped(flip_layout(x), zero.shape.dims)
+        for number, (x, zero) in enumerate(zip(results, zeros))
+    ]
+    return pack_results(shape, wanted)
 
 
 # Nothing holds a shared BLAS to one thread here, and at this size it splits no sum among threads.

@@ -53,7 +53,7 @@ def choose_dot_product(
         is_wanted = a.shape.type is b.shape.type is BF16 and type.arithmetic is F32
         is_there = any(product.left is BF16 for product in dot_products(target))
         return (Factor(a, 0), Factor(b, 0)) if is_wanted and is_there else None
-    ranges = _value_range(a), _value_range(b)
+    ranges = value_range(a), value_range(b)
     largest = max(map(abs, ranges[0])) * max(map(abs, ranges[1]))
     if type.bits > 32 and largest * depth >= 1 << 31:
         return None
@@ -100,7 +100,7 @@ def _skip_widening(x: Instruction) -> Instruction:
     return x.operands[0] if wide.lowest <= narrow.lowest and narrow.highest <= wide.highest else x
 
 
-def _value_range(x: Instruction, depth: int = _MAX_SEARCH_DEPTH) -> tuple[int, int]:
+def value_range(x: Instruction, depth: int = _MAX_SEARCH_DEPTH) -> tuple[int, int]:
     """Bounds on an array of integers, which see through widening and zero points."""
     type = x.shape.type
     whole = int(type.lowest), int(type.highest)
@@ -109,9 +109,9 @@ def _value_range(x: Instruction, depth: int = _MAX_SEARCH_DEPTH) -> tuple[int, i
     if depth <= 0 or not all(y.shape.type.is_integer for y in x.operands[:1] if y.shape.is_array):
         return whole
     if isinstance(x.op, Movement) or x.op is convert:
-        low, high = _value_range(x.operands[0], depth - 1)
+        low, high = value_range(x.operands[0], depth - 1)
     elif x.op in (add, subtract, pad):
-        (a, b), (c, d) = (_value_range(y, depth - 4) for y in x.operands)
+        (a, b), (c, d) = (value_range(y, depth - 4) for y in x.operands)
         cases = {add: (a + c, b + d), subtract: (a - d, b - c), pad: (min(a, c), max(b, d))}
         low, high = cases[x.op]
     else:

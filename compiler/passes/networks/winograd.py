@@ -24,6 +24,7 @@ from compiler.ops.winograd.records import (
 )
 from compiler.ops.winograd.transforms import CHANNELS, POINTS
 from compiler.passes.networks.dilation import padding_ratio, split_dilation
+from compiler.passes.networks.integer_winograd import convolve_integers
 
 _TAPS = range(2, 6)  # along each axis of a kernel
 
@@ -36,6 +37,10 @@ def use_winograd(computation: Computation, target: Target) -> Computation:
 
 def _rule(x: Instruction, target: Target) -> Instruction | None:
     if not _is_eligible(x):
+        return None
+    if x.shape.type.is_integer:
+        return convolve_integers(x, target)
+    if any(y.shape.type not in (F32, BF16, F16) for y in (x, *x.operands)):
         return None
     if any(w.stride > 1 or w.window_dilation > 1 for w in x["window"]):
         is_gradient = all(x.shape.dims[d] in _TAPS for d in orders(x["dim_labels"])[2][2:])
@@ -63,7 +68,7 @@ def _demanding(target: Target, factor: float) -> Target:
 def _is_eligible(x: Instruction) -> bool:
     return (
         x.op is convolution
-        and all(y.shape.type in (F32, BF16, F16) and y.shape.size for y in (x, *x.operands))
+        and all(y.shape.size for y in (x, *x.operands))
         and x["feature_group_count"] == x["batch_group_count"] == 1
         and "highest" not in (x["operand_precision"] or "").lower()
         and len(x["window"]) == 2

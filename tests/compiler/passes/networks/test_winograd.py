@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from compiled import opcodes, optimised, run_in_pieces, traced
+from emulation import emulated
 from evaluation import evaluate
 
 from compiler.hlo.attributes import WindowDimension
-from compiler.hlo.types import F32, F64
+from compiler.hlo.types import F32, F64, S32
 from compiler.lir.target import host_target, target_named
 from compiler.lir.tuning import Tuning
 from compiler.ops.convolution import convolution, labelled
@@ -118,6 +119,24 @@ def test_a_dilated_convolution_is_split_into_dense_ones(image, window, count):
     split = use_winograd(computation, dataclasses.replace(host_target(), tuning=EAGER))
     assert opcodes(split).count("convolution") == 3 - count
     assert_as_direct(LoadedProgram(compiled(arguments, window=window)), *arguments, window=window)
+
+
+@pytest.mark.parametrize("channels, is_used", [(1820, True), (1834, False)])
+def test_bytes_are_convolved_exactly_up_to_the_largest_sums(channels, is_used, monkeypatch):
+    rng, window = (
+        np.random.default_rng(0),
+        (WindowDimension(3, 1, 2, 0), WindowDimension(3, 1, -1, 1)),
+    )
+    x = rng.integers(0, 256, (2, channels, 5, 8), np.uint8)
+    w = rng.integers(-128, 128, (5, channels, 3, 3), np.int8)
+    x[0], w[0] = 255, -128
+    tuning = EAGER._replace(min_integer_winograd_products=0)
+    target = dataclasses.replace(emulated("x86-64-v3", monkeypatch), tuning=tuning)
+    body = functools.partial(convolution, window=window, dim_labels=NCHW, type=S32)
+    computation = traced(body, x, w)
+    assert ("convolution" not in opcodes(use_winograd(computation, target))) == is_used
+    [result] = LoadedProgram(compile_program(computation, target=target)).call(x, w)
+    np.testing.assert_array_equal(result, evaluate(computation, [x, w]), strict=True)
 
 
 def test_halves_are_summed_in_f32_and_rounded_once():
