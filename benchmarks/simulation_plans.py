@@ -40,7 +40,7 @@ class Cluster(NamedTuple):
     hosts_per_rack: int | None = None
 
 
-LINKS = {"unshaped": (100_000, 0), "fast": (200, 0), "slow": (20, 0), "far": (50, 4)}  # Mbit/s, ms
+LINKS = {"unshaped": (100_000, 0), "fast": (100, 0), "slow": (20, 0), "far": (50, 4)}  # Mbit/s, ms
 OVERSUBSCRIPTION = 4
 CLUSTERS = {
     "1x1": Cluster(1, 1, "fast", ("wide", "deep", "stream")),
@@ -147,9 +147,11 @@ def on_the_first_host(client: replica.Client, cluster: Cluster, fitted: dict) ->
     )
     if cluster.jobs:
         return [compared(client, name, on_shared_cores(topology)) for name in cluster.jobs]
-    part, names = ("link", "latency bandwidth") if fitted else ("device", "message_time encryption")
-    found = replica.calibrate(client, on_shared_cores(topology) if fitted else topology, part)
-    return fitted | {name: getattr(found, name) for name in names.split()}
+    if fitted:
+        found = replica.calibrate(client, topology, "link")
+        return fitted | {"latency": found.latency, "bandwidth": found.bandwidth}
+    found = replica.calibrate(client, replica.calibrate(client, topology, "device"), "speed")
+    return {name: getattr(found, name) for name in ("message_time", "encryption", "speed")}
 
 
 @contextlib.contextmanager
@@ -169,7 +171,7 @@ def shaped(cluster: Cluster) -> Iterator[list[namespaces.Host]]:
 def on_cluster(cluster: Cluster, fitted: dict) -> dict | list:
     if cluster.hosts == 1:
         with replica.local_cluster(cluster.devices) as client:
-            return on_the_first_host(client, cluster, fitted)
+            return on_the_first_host(client, cluster, fitted | {"speed": 1})
     with (
         shaped(cluster) as hosts,
         tempfile.TemporaryDirectory() as folder,

@@ -34,7 +34,7 @@ from replica.data.selection import RaggedPadding, select
 from replica.data.sources import BatchChunk, BatchReader, BatchSource, Position, past_end_error
 from replica.trees import leaf_name, tree_flatten, tree_map
 
-_GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
+GATHER_SECONDS = 0.02  # a slow stream's batches are sent on after this long
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ class _StreamReader(BatchReader):
         self._items.close()  # a generator made for this pass can now clean up
 
     def _take_batches(self, limit: int) -> Iterator[Columns]:
-        deadline = time.monotonic() + _GATHER_SECONDS
+        deadline = time.monotonic() + GATHER_SECONDS
         for number in range(limit):
             try:
                 batch = self._next_batch()

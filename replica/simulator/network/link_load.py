@@ -141,13 +141,19 @@ def fetch_loads(nbytes: int, sender: int, receiver: int, fabric: Fabric) -> list
     return [round_load(Traffic([PairReads(*r)], 0), (sender, receiver), fabric) for r in reads]
 
 
-def feed_bytes(outward: float, inward: float, hosts: Array, fabric: Fabric) -> Array:
-    """The bytes on each link when a client on host 0 trades so many with each replica."""
+def feed_bytes(
+    outward: float, inward: float, hosts: Array, fabric: Fabric, is_shared: bool
+) -> Array:
+    """The bytes on each link when a client on host 0 trades so many with each replica.
+
+    `is_shared` says whether other flows use the links too.
+    """
     loads = np.zeros(len(fabric.bandwidths))
     remote, far = hosts[hosts > 0], hosts[fabric.racks[hosts] > 0]
     for hop, peers in (fabric.host_links, remote), (fabric.uplinks, far):
+        use = _USE_BY_SEVERAL if is_shared or len(peers) > 1 else _USE_BY_ONE
         for is_inward, sent, acknowledged in (False, outward, inward), (True, inward, outward):
-            nbytes = (sent * _FRAMING + acknowledged * _ACKNOWLEDGING) / _USE_BY_ONE
+            nbytes = (sent * _FRAMING + acknowledged * _ACKNOWLEDGING) / use
             np.add.at(loads, hop(np.zeros_like(peers), is_inward), nbytes)
             np.add.at(loads, hop(peers, not is_inward), nbytes)
     return loads

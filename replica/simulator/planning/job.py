@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from compiler.options import CompileOptions
-from compiler.pipeline import compile_program
 from compiler.runtime.program import Program
 from replica.simulator.planning.reading import Input
 from replica.simulator.predict.measurement import Measurement, measure
-from replica.simulator.predict.single_replica import SingleStepper
+from replica.simulator.predict.single_replica import SingleStepper, compile_to_measure
 from replica.training.program import ExternalStep, StepProgram
 from replica.training.state import is_marked, strip_marks
 from replica.training.step_loop import StepLoop
@@ -69,8 +68,7 @@ class Job:
             else:
                 loop = self.traced.retrace(replicas)
             loop.refuse_local_state()
-            options = replace(self.traced.options, trace=True, profile=False)
-            program = compile_program(loop.computation(), replicas=replicas, options=options)
+            program = compile_to_measure(loop.computation(), replicas, self.traced.options)
             self._compiled[replicas] = CompiledJob(self, loop, program, time.perf_counter() - start)
         return self._compiled[replicas]
 

@@ -22,8 +22,7 @@ from replica.training.feeder import most_chunk_steps
 
 _WORKER_BYTES, _CLIENT_BYTES = 100 << 20, 250 << 20  # of processes that hold no job
 _CHUNKS_UNDER_WAY = 2
-_CALLS_PER_CHUNK = 2  # to each replica: with its batches, and for its outputs
-_CALLS_PER_SEGMENT = 3
+_TRIPS_TO_START, _TRIPS_TO_FETCH = 4, 3  # to load, upload, broadcast and run; to end, hash and read
 
 
 class Layout:
@@ -55,11 +54,11 @@ class Layout:
         step, feeds = self.step, self._chunked_feeds
         feeding = self.model.feed_costs.client_seconds(feeds, feeds.client_reading.seconds)
         stepping = step.compute_seconds + step.communication_seconds
-        steps, chunk = self._job.steps, _CALLS_PER_CHUNK / feeds.calls
+        steps, chunk = self._job.steps, 1 / feeds.round_trips
         # The first chunk's feeding overlaps no steps, or else the last one's steps no feeding.
         alone = feeding if feeding < stepping else stepping * min(steps, chunk) / 2
         moving = self._start_seconds() + self._reading.opening_seconds + self._fetch_seconds()
-        return self._compiled.seconds / self._topology.speed + moving + alone
+        return self._compiled.seconds + moving + alone
 
     def recovery(self, failure_rate: float) -> Recovery:
         """A lost host is silent, so it is missed only when its heartbeats are."""
@@ -72,7 +71,7 @@ class Layout:
     def bytes_per_host(self, kept_steps: int, *, recovers: bool) -> int:
         """The memory of the client's host, if it keeps the outputs of so many steps."""
         loop, program = self._compiled.loop, self._compiled.program
-        steps = min(self._job.input.steps, _CHUNKS_UNDER_WAY * self._chunk_steps(0))
+        steps = int(min(self._job.steps, _CHUNKS_UNDER_WAY * self._chunk_steps(0)))
         queued = steps * (loop.infeed.nbytes + loop.outfeed.nbytes)
         reduced = [x.operands for x in program.sites if x.collective is Collective.ALL_REDUCE]
         received = max((sum(x.nbytes for x in each) for each in reduced), default=0)
@@ -99,12 +98,13 @@ class Layout:
     @functools.cached_property
     def _chunked_feeds(self) -> Feeds:
         steps = self._chunk_steps(self.model.seconds(feeds := self._feeds()))
-        return replace(feeds, calls=_CALLS_PER_CHUNK / steps)
+        return replace(feeds, round_trips=1 / steps)
 
-    def _chunk_steps(self, step_seconds: float) -> int:
+    def _chunk_steps(self, step_seconds: float) -> float:
         loop = self._compiled.loop
         is_left = self._reading.is_by_workers
-        return most_chunk_steps(loop, max(step_seconds, 1e-9), self._is_copied, is_left)
+        most = most_chunk_steps(loop, max(step_seconds, 1e-9), self._is_copied, is_left)
+        return min(most, self._reading.most_steps)
 
     def _state_bytes(self) -> int:
         return self._job.shared_bytes + self.replicas * self._job.own_bytes
@@ -119,9 +119,9 @@ class Layout:
         )
         costs = self.model.feed_costs
         shared = costs.relay_seconds(job.shared_bytes) + self.model.collectives.seconds(site)
-        return shared + costs.transfer_seconds(Feeds(each))
+        return shared + costs.transfer_seconds(Feeds(each, round_trips=_TRIPS_TO_START))
 
     def _fetch_seconds(self) -> float:
-        own = Feeds(received=self._job.own_bytes, calls=_CALLS_PER_SEGMENT)
+        own = Feeds(received=self._job.own_bytes, round_trips=_TRIPS_TO_FETCH)
         costs = self.model.feed_costs
         return costs.transfer_seconds(own) + costs.relay_seconds(self._job.shared_bytes)

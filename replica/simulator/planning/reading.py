@@ -21,7 +21,7 @@ from replica.data.shards.reader import ShardReader
 from replica.data.shards.source import ShardSet
 from replica.data.shards.storage import is_local
 from replica.data.sources import BatchChunk, BatchReader, BatchSource
-from replica.data.streams import Stream
+from replica.data.streams import GATHER_SECONDS, Stream
 from replica.data.tables import MAX_COPIED_BYTES, Table, repays_a_copy
 from replica.simulator.predict.measurement import NO_TIME, Timing
 
@@ -44,6 +44,7 @@ class Reading(NamedTuple):
         opening_seconds: Its time until the first step.
         held_bytes: The memory that the data takes in the reader.
         journal_bytes: The memory that the client takes to keep one step for a recovery.
+        most_steps: The most that the source gives in one read.
     """
 
     batches: Sequence[Sequence[Array]]
@@ -52,6 +53,7 @@ class Reading(NamedTuple):
     opening_seconds: float
     held_bytes: int
     journal_bytes: int = 0
+    most_steps: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -170,14 +172,16 @@ def _read_in_client(
     timing = reads.per_step(steps) if schema.rows else NO_TIME
     columns = source.columns if isinstance(source, Table) else ()
     resident = sum(column.nbytes for column in columns if isinstance(column, np.ndarray))
-    kept = samples[0].held_bytes
+    kept, most = samples[0].held_bytes, math.inf
+    if isinstance(source, Stream) and timing.seconds:
+        most = 1 + GATHER_SECONDS // timing.seconds
 
     def reading(replicas: int) -> Reading:
         width, is_by_workers = schema.width(replicas), bool(samples[0].files)
         shards = (gather_shard(x.columns, x.row_numbers(0, width)) for x in samples)
         batches = [[stack[0] for stack in as_host_value(shard)] for shard in shards]
         own = timing.times(1 / replicas) if is_by_workers else timing
-        return Reading(batches, is_by_workers, own, reads.seconds[0], resident, kept)
+        return Reading(batches, is_by_workers, own, reads.seconds[0], resident, kept, most)
 
     estimate = rows * steps / sum(reads.counts)
     in_epoch = _rows_in(source) if isinstance(source, IndexedSource) else estimate

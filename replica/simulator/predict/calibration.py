@@ -1,4 +1,4 @@
-"""`calibrate`: fits two of a topology's figures to all-reduces timed on a real cluster."""
+"""`calibrate`: fits a topology's figures to programs that are timed on a real cluster."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ from replica.api import Client
 from replica.client.running.executable import loaded_executable
 from replica.frontend.communication import pmax
 from replica.frontend.tracer.tracing import trace
-from replica.frontend.transforms.control import while_loop
+from replica.frontend.transforms.control import fori_loop, while_loop
 from replica.simulator.predict.collective_costs import CollectiveCosts
+from replica.simulator.predict.measurement import measure
+from replica.simulator.predict.single_replica import SingleReplica, compile_to_measure
 from replica.topology_files import TopologySource, load_topology
 
 _FIELDS = {"link": ("latency", "bandwidth"), "device": ("message_time", "encryption")}
 _SMALL_BYTES, _LARGE_BYTES = 1 << 10, [3 << power for power in range(15, 25)]
-_LARGE_SECONDS = 0.02  # beyond twice the small one, so that the rate stands out
+_LARGE_SECONDS = 0.08  # beyond twice the small one, so that the rate stands out
 _RUNS, _RUN_SECONDS, _MIN_TRIPS = 5, 0.1, 2
+_LAYERS, _WIDTH = 20, 512  # some 60 ms on one core
 _NEWTON_STEPS = 8
 _LEAST_GROWTH = -0.9  # in one step, so that the unknowns stay positive
 
@@ -36,19 +39,25 @@ class _Sample(NamedTuple):
 
 
 def calibrate(
-    client: Client, topology: TopologySource, part: Literal["link", "device"] = "link"
+    client: Client, topology: TopologySource, part: Literal["link", "device", "speed"] = "link"
 ) -> Topology:
-    """Times a small and a large all-reduce on a cluster, and returns a topology fitted to them.
+    """Times all-reduces, or some kernels, on a cluster, and returns a topology fitted to them.
 
     Args:
         client: A client with replicas on two or more hosts, which may be fewer than the topology's.
-        topology: The path of a topology file, or a `Topology`. Two of its figures are replaced.
+        topology: The path of a topology file, or a `Topology`. Some figures are replaced.
         part: "link" fits `latency` and `bandwidth`. "device" fits `message_time` and
-            `encryption`, and needs links that are much faster than the devices.
+            `encryption`, and needs links that are much faster than the devices. "speed" fits
+            `speed`, with all replicas at work; one host is enough for that.
     """
-    hosts, topology = _hosts_of(client), load_topology(topology)
-    if not isinstance(part, str) or part not in _FIELDS:
-        raise InvalidArgumentError(f'part must be "link" or "device", got {part!r}')
+    if not isinstance(client, Client):
+        raise InvalidArgumentError(f"calibrate takes a client and then a topology, got {client!r}")
+    topology = load_topology(topology)
+    if not isinstance(part, str) or part not in (*_FIELDS, "speed"):
+        raise InvalidArgumentError(f'part must be "link", "device" or "speed", got {part!r}')
+    if part == "speed":
+        return replace(topology, speed=_relative_speed(client))
+    hosts = _hosts_of(client)
     small = _time_all_reduce(client, _SMALL_BYTES)
     for nbytes in _LARGE_BYTES:
         if _time_all_reduce(client, nbytes, runs=0).seconds > 2 * small.seconds + _LARGE_SECONDS:
@@ -57,8 +66,6 @@ def calibrate(
 
 
 def _hosts_of(client: Client) -> list[int]:
-    if not isinstance(client, Client):
-        raise InvalidArgumentError(f"calibrate takes a client and then a topology, got {client!r}")
     numbers: dict[str, int] = {}
     hosts = [numbers.setdefault(d.host, len(numbers)) for d in client.devices[: client.replicas]]
     if len(numbers) < 2:
@@ -67,6 +74,24 @@ def _hosts_of(client: Client) -> list[int]:
             "on another, or give some another name with REPLICA_HOST"
         )
     return hosts
+
+
+def _relative_speed(client: Client) -> float:
+    """Times a dense layer here and on the cluster, in turns, as a machine's speed drifts."""
+
+    def layers(x: Array) -> object:
+        return pmax(fori_loop(0, _LAYERS, lambda _, y: np.tanh(y @ x), x)[0, 0])
+
+    x = np.random.default_rng(0).standard_normal((_WIDTH, _WIDTH), np.float32)
+    computation = trace(layers, x, replicas=client.replicas).computation
+    here = SingleReplica(compile_to_measure(computation, client.replicas), [x], 0)
+    there, data = client.compile(computation), client.transfer_to_server(x)
+    ratios = []
+    for _ in range(_RUNS):
+        profiles = (client.execute(there, [data]).profile for _ in range(3))
+        seconds = statistics.median(profile.nanoseconds / 1e9 for profile in profiles if profile)
+        ratios.append(measure(here).on_threads(client.threads).seconds / seconds)
+    return statistics.median(ratios)
 
 
 def _time_all_reduce(client: Client, nbytes: int, runs: int = _RUNS) -> _Sample:

@@ -57,7 +57,6 @@ class CostModel:
         self._hosts = topology.place(program.replicas, program.replicas)
         self._per_host, self._threads = min(program.replicas, topology.devices_per_host), threads
         self.collectives = CollectiveCosts(topology, self._hosts, seed)
-        self.feed_costs = FeedCosts(self.collectives.fabric, self._hosts)
         self._visits = [(program.sites[number], n) for number, n in measured.visits.items()]
         self._collectives = {
             number: site
@@ -68,6 +67,8 @@ class CostModel:
             measured.visits[number] * self.collectives.link_bytes(site)
             for number, site in self._collectives.items()
         )
+        shares_links = bool(np.any(self._link_bytes))
+        self.feed_costs = FeedCosts(self.collectives.fabric, self._hosts, shares_links)
         self._costs = functools.cache(self._site_costs)
         self._timing = measured.on_threads(threads).times(1 / topology.speed)
 
@@ -133,11 +134,11 @@ class CostModel:
         on_links = self._link_bytes * factors.network.bandwidth / self.collectives.fabric.bandwidths
         links = _delay(costs.link_seconds(feeds) * factors.feeding, on_links, step)
 
-        reading = feeds.worker_reading.seconds * factors.reading / topology.speed
+        reading = feeds.worker_reading.seconds * factors.reading
         on_worker = reading + costs.worker_seconds(feeds) * factors.feeding
         cores = max(_delay(on_worker / self._threads, compute, step), on_worker - step)
 
-        reading = feeds.client_reading.seconds * factors.reading / topology.speed
+        reading = feeds.client_reading.seconds * factors.reading
         client = costs.client_seconds(feeds, reading / factors.feeding) * factors.feeding
 
         queued = self.queued_bytes(Entry.INFEED) + self.queued_bytes(Entry.OUTFEED)

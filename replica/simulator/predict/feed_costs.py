@@ -11,8 +11,10 @@ from compiler.hlo.types import Array
 from replica.simulator.network.link_load import Fabric, feed_bytes
 from replica.simulator.predict.measurement import NO_TIME, Timing
 
-_MESSAGES_PER_CALL = 2  # a request and its answer, each received and sent on by the coordinator
-_DIRECT_CALL_SECONDS = 50e-6  # on a queue in shared memory
+# A round trip has two requests and two answers for each replica, which the coordinator passes on.
+# One replica's are also sent and received by the client and the worker, with nothing to overlap.
+_MESSAGES_PER_REPLICA, _MESSAGES_ON_THE_WAY = 4, 8
+_DIRECT_SECONDS = 100e-6  # in their place, for each replica's queues in shared memory
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,14 @@ class Feeds:
     Attributes:
         sent: The bytes that the client gives each replica.
         received: The bytes that it takes from each.
-        calls: Its calls to each. It makes them to all replicas at once, and awaits the answers.
+        round_trips: Its turns of asking all replicas at once, and awaiting their answers.
         client_reading: Its time to read and decode the global batch.
         worker_reading: Each worker's time to read and decode its own rows.
     """
 
     sent: float = 0.0
     received: float = 0.0
-    calls: float = 0.0
+    round_trips: float = 0.0
     client_reading: Timing = NO_TIME
     worker_reading: Timing = NO_TIME
 
@@ -41,13 +43,15 @@ class FeedCosts:
     coordinator, which like the client has a core of its own.
     """
 
-    def __init__(self, fabric: Fabric, hosts: Sequence[int]) -> None:
+    def __init__(self, fabric: Fabric, hosts: Sequence[int], shares_links: bool) -> None:
         self._fabric, self._topology, self._hosts = fabric, fabric.topology, np.array(hosts)
-        self._is_local = not self._hosts.any()
+        self._is_local, self._shares_links = not self._hosts.any(), shares_links
 
     def link_seconds(self, feeds: Feeds) -> Array:
         """For how long they keep each link busy."""
-        nbytes = feed_bytes(feeds.sent, feeds.received, self._hosts, self._fabric)
+        nbytes = feed_bytes(
+            feeds.sent, feeds.received, self._hosts, self._fabric, self._shares_links
+        )
         return np.asarray(nbytes / self._fabric.bandwidths)
 
     def worker_seconds(self, feeds: Feeds) -> float:
@@ -62,18 +66,25 @@ class FeedCosts:
         """The time that they take when nothing else goes on.
 
         A replica's part is one message, which each stage takes whole: the client encrypts it, the
-        coordinator decrypts and encrypts it, the links carry it, and the worker decrypts it.
+        coordinator decrypts and encrypts it, the links carry it, and the worker decrypts it. The
+        request for its outputs follows it, and so do they.
         """
         replicas, topology = len(self._hosts), self._topology
         stage = self._stage_seconds(feeds.sent + feeds.received)
         if self._is_local:
-            return replicas * (2 * stage + feeds.calls * _DIRECT_CALL_SECONDS)
-        wire, near = float(self.link_seconds(feeds).max()), int((self._hosts == 0).sum())
+            return replicas * (2 * stage + feeds.round_trips * _DIRECT_SECONDS)
+        ways = Feeds(sent=feeds.sent), Feeds(received=feeds.received)
+        wire, near = (
+            sum(float(self.link_seconds(x).max()) for x in ways),
+            int((self._hosts == 0).sum()),
+        )
         by_links = wire + (2 * near + 4) * stage
         by_coordinator = wire / (replicas - near) + (2 * replicas + 2) * stage
-        round_trip = 2 * self._fabric.latency(0, int(self._hosts[-1]))
-        calls = feeds.calls * (round_trip + replicas * _MESSAGES_PER_CALL * topology.message_time)
-        return max(by_links, by_coordinator) + calls
+        messages = _MESSAGES_ON_THE_WAY + replicas * _MESSAGES_PER_REPLICA
+        latency = 2 * self._fabric.latency(0, int(self._hosts[-1]))
+        return max(by_links, by_coordinator) + feeds.round_trips * (
+            latency + messages * topology.message_time
+        )
 
     def client_seconds(self, feeds: Feeds, reading: float) -> float:
         """The client's time for a step that it takes so long to read.

@@ -13,8 +13,6 @@ from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value, shape_of
-from compiler.options import CompileOptions
-from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from compiler.spmd.partition import partition
 from compiler.spmd.sharding import Sharding
@@ -29,7 +27,7 @@ from replica.simulator.predict.display import format_bytes, format_seconds
 from replica.simulator.predict.feed_costs import Feeds
 from replica.simulator.predict.forecast import Forecast
 from replica.simulator.predict.measurement import measure
-from replica.simulator.predict.single_replica import SingleReplica
+from replica.simulator.predict.single_replica import SingleReplica, compile_to_measure
 from replica.topology_files import TopologySource, load_topology
 from replica.training.program import ExternalStep
 from replica.trees import tree_leaves
@@ -71,8 +69,7 @@ def forecast(
         notes.append(workload.why_fixed)
     for count in _counts(workload, topology, replicas):
         lowered = workload.lower(count)
-        options = CompileOptions(trace=True)
-        program = compile_program(lowered.computation, replicas=count, options=options)
+        program = compile_to_measure(lowered.computation, count)
         replica = SingleReplica(program, [*workload.arguments, *lowered.constants], seed)
         model = CostModel(topology, measured := measure(replica), seed=seed)
         notes += measured.caveats()

@@ -9,13 +9,17 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from compiler.errors import ResourceExhaustedError
+from compiler.hlo.instruction import Computation
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
+from compiler.options import CompileOptions
+from compiler.pipeline import compile_program
 from compiler.runtime import abi, host_calls
 from compiler.runtime.abi import Entry
 from compiler.runtime.loader import LoadedProgram, aligned_bytes
@@ -45,6 +49,14 @@ class Run(NamedTuple):
     sites: list[int]
     bursts: list[float]
     is_cut_short: bool
+
+
+def compile_to_measure(
+    computation: Computation, replicas: int, options: CompileOptions | None = None
+) -> Program:
+    """Compiles with a timeline, which gives each kernel's time and hardly changes the whole."""
+    options = replace(options or CompileOptions(), trace=True, profile=False)
+    return compile_program(computation, replicas=replicas, options=options)
 
 
 def memory_bytes(program: Program, threads: int = 1) -> int:

@@ -1,11 +1,13 @@
 """Calibration finds the figures of a cluster whose figures are known."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import replica
 from replica import Topology
+from replica.simulator.predict import calibration
 
 
 def test_it_finds_the_links_of_a_larger_topology_and_saves_them():
@@ -37,6 +39,18 @@ def test_it_finds_the_devices_unless_the_links_cannot_be_right():
         assert (found.message_time, found.encryption) == pytest.approx((2e-3, 9e6), rel=0.02)
         with pytest.raises(replica.FailedPreconditionError, match="latency and bandwidth allow"):
             replica.calibrate(client, replace(guess, bandwidth="1MB/s"), "device")
+
+
+def test_speed_is_this_machines_time_over_the_clusters(monkeypatch):
+    here = SimpleNamespace(on_threads=lambda threads: SimpleNamespace(seconds=1.0))
+    monkeypatch.setattr(calibration, "measure", lambda _: here)
+    monkeypatch.setattr(calibration, "_LAYERS", 2)
+
+    def speed(actual):
+        with replica.simulated_cluster(Topology(hosts=1, speed=actual)) as client:
+            return replica.calibrate(client, Topology(hosts=8), "speed").speed
+
+    assert speed(1) / speed(0.25) == pytest.approx(4, rel=0.01)
 
 
 def test_one_host_has_no_links_to_time():

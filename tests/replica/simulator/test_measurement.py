@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 import replica
-from compiler.pipeline import compile_program
 from compiler.runtime.abi import Entry
 from replica.frontend.tracer.tracing import trace
 from replica.simulator.predict import measurement
 from replica.simulator.predict.cost_model import CostModel
 from replica.simulator.predict.feed_costs import Feeds
 from replica.simulator.predict.measurement import Timing, measure, time_until_steady
-from replica.simulator.predict.single_replica import SingleReplica
+from replica.simulator.predict.single_replica import SingleReplica, compile_to_measure
 
 
 @pytest.fixture
@@ -30,10 +29,7 @@ def timed(monkeypatch):
 
 
 def measured(function, x, replicas):
-    computation, options = trace(function, x, replicas=replicas).computation, {"trace": True}
-    program = compile_program(
-        computation, replicas=replicas, options=replica.CompileOptions(**options)
-    )
+    program = compile_to_measure(trace(function, x, replicas=replicas).computation, replicas)
     return measure(SingleReplica(program, [x], 0))
 
 

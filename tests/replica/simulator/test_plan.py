@@ -40,7 +40,7 @@ def plan():
 
 def test_the_global_batch_is_divided_among_the_hosts_and_crosses_the_clients_link(plan):
     assert [(row.hosts, row.replicas) for row in plan.rows] == [(1, 1), (2, 2), (4, 4)]
-    for row, remote in zip(plan.rows[1:], (500, 750)):
+    for row, remote in zip(plan.rows[1:], (500, 750 * 0.94 / 0.87)):
         assert (row.bound, row.epoch_seconds) == (
             "input",
             pytest.approx(remote * ON_THE_WIRE, 0.01),

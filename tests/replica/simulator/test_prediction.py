@@ -76,7 +76,7 @@ def test_peers_are_taken_to_hold_the_same_data(count):
 
 def test_streamed_arguments_can_starve_the_replicas():
     one, five = replica.simulate(np.sum, MEGABYTE, topology=WIRE, replicas=[1, 5], fed=[0])
-    assert (five.bound, five.seconds) == ("input", pytest.approx(4 * 1514 / 1448 / 0.94, 0.01))
+    assert (five.bound, five.seconds) == ("input", pytest.approx(4 * 1514 / 1448 / 0.87, 0.01))
     assert five.efficiency < 0.01 and one.communication_seconds == 0
 
 
@@ -89,14 +89,14 @@ def test_input_and_collectives_take_turns_on_the_clients_link():
     [streamed] = forecast = replica.simulate(*arguments, topology=WIRE, replicas=8)
     assert (resident.bound, resident.input_wait_seconds) == ("bandwidth", 0)
     assert (streamed.bound, "batch and mask" in forecast.notes[-1]) == ("input", True)
-    assert streamed.seconds - resident.seconds == pytest.approx(7 * 1514 / 1448 / 0.94, 0.01)
+    assert streamed.seconds - resident.seconds == pytest.approx(7 * 1514 / 1448 / 0.87, 0.01)
 
 
 def test_arguments_that_may_be_input_are_not_left_out_in_silence():
     def notes(function):
         return " ".join(replica.simulate(function, MEGABYTE, topology=WIRE, replicas=5).notes)
 
-    assert "976.6 KiB that a call does not return are streamed, it takes 4.4" in notes(np.sum)
+    assert "976.6 KiB that a call does not return are streamed, it takes 4.8" in notes(np.sum)
     assert "streamed" not in notes(replica.psum)
 
 
