@@ -54,6 +54,7 @@ class WorkerInfo(Message):
     heap_bytes: int
     locator: str  # of its shared memory, for processes on its host
     address: str = ""  # for workers on other hosts
+    cpus: bytes = b""  # a little-endian mask of those that it may run on
 
 
 class DeviceState(enum.Enum):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+
 from compiler.errors import FailedPreconditionError
 from compiler.hlo.types import Array
 from compiler.lir.target import native_target
@@ -20,6 +22,7 @@ from replica.protocol.roster import Roster, decode_neighbours
 from replica.thread_queues import SerialExecutor
 from replica.worker.calls import DeferredCall, HostCalls, QueueCall
 from replica.worker.core import OnRunEnd
+from transport.device.affinity import CpuDemand
 from transport.device.bindings import StoppedError
 from transport.device.executor import DeviceExecutor
 from transport.net.network import PeerNetwork
@@ -30,6 +33,11 @@ from transport.threads import become_service_thread
 
 _ABORT_POLL_SECONDS = 0.02
 _LOOPBACK = ("tcp://127.", "tcp://[::1]")
+
+
+def _demand(worker: WorkerInfo) -> CpuDemand:
+    is_allowed = np.unpackbits(np.frombuffer(worker.cpus, np.uint8), bitorder="little")
+    return CpuDemand(worker.threads, tuple(np.flatnonzero(is_allowed).tolist()), worker.cores)
 
 
 class NativeDevice:
@@ -55,6 +63,7 @@ class NativeDevice:
             heap_bytes=self.memory.heap_bytes,
             locator=self.memory.locator,
             address=network.address if network else "",
+            cpus=np.packbits(np.bincount([*os.sched_getaffinity(0)]), bitorder="little").tobytes(),
         )
 
     def prepare(self, prepare: Prepare) -> None:
@@ -65,17 +74,16 @@ class NativeDevice:
             self._executor.close()  # with its routes
             self._executor = None
         if self._executor is None:
-            is_crowded = sum(worker.threads for worker in neighbours.values()) > self.info.cores
-            self._executor = DeviceExecutor(
-                self.memory, replica, self.info.threads, is_crowded, self._network
-            )
+            self._executor = DeviceExecutor(self.memory, replica, self.info.threads, self._network)
         living = {worker.locator for worker in neighbours.values()}
         self._peers = {key: memory for key, memory in self._peers.items() if key in living}
         peers = [
             self._attach(neighbours[device]) if device in neighbours else self._checked(*remote)
             for device, remote in enumerate(zip(*roster), prepare.device - replica)
         ]
-        self._executor.connect(peers, roster.hosts)
+        first = prepare.device - replica
+        demands = {device - first: _demand(worker) for device, worker in neighbours.items()}
+        self._executor.connect(peers, roster.hosts, demands)
 
     def _attach(self, neighbour: WorkerInfo) -> DeviceMemory:
         if neighbour.locator not in self._peers:

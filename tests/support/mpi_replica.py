@@ -15,7 +15,7 @@ def main(world):
     memory, network = DeviceMemory.create(), PeerNetwork(MpiBackend(world.Dup()))
     peers = world.allgather(network.address)
     peers[world.rank] = memory
-    device = DeviceExecutor(memory, world.rank, crowded=True, network=network)
+    device = DeviceExecutor(memory, world.rank, network=network)
     device.connect(peers, hosts=range(world.size))
     sites = every_collective(world.size, [0, 36, 200_000])
     sites += every_collective(world.size, [3 * WINDOW_BYTES])[:1]

@@ -17,6 +17,7 @@ from compiler.lir.value import POINTER
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective, Program, Site
+from transport.device.affinity import CpuDemand
 from transport.device.executor import DeviceExecutor
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue
@@ -126,7 +127,7 @@ class Rig:
         self.memories = [DeviceMemory.create(queue_bytes) for _ in range(replicas)]
         self.networks = networks or [None] * replicas
         self.devices = [
-            DeviceExecutor(memory, replica, threads, crowded=True, network=self.networks[replica])
+            DeviceExecutor(memory, replica, threads, network=self.networks[replica])
             for replica, memory in enumerate(self.memories)
         ]
         self.launches = LaunchQueue(self.memories)
@@ -134,11 +135,16 @@ class Rig:
         self.scripts = []
         self.place(hosts or [0] * replicas)
 
-    def place(self, hosts):
+    def place(self, hosts, demand=None):
         addresses = [network and network.address for network in self.networks]
         for own, device in zip(hosts, self.devices):
             peers = zip(hosts, self.memories, addresses)
-            device.connect([near if h == own else far for h, near, far in peers], hosts)
+            demands = demand and {r: demand for r, host in enumerate(hosts) if host == own}
+            device.connect([near if h == own else far for h, near, far in peers], hosts, demands)
+
+    def pretend_each_has_a_core(self, hosts=None):
+        cpus = tuple(sorted(os.sched_getaffinity(0)))
+        self.place(hosts or [0] * len(self.devices), CpuDemand(1, cpus, len(self.devices)))
 
     def bind(self, sites, body, host_call=no_host_call, on_receive=None):
         self.scripts = [Script(sites, body) for _ in self.devices]

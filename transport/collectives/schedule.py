@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from compiler.runtime.abi import align_up
 from compiler.runtime.program import Collective, Site
-from transport.collectives import plans
+from transport.collectives import barriers, plans
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plans import (
     CollectivePlan,
@@ -23,8 +23,16 @@ from transport.collectives.plans import (
     ReductionNode,
     Source,
 )
-from transport.native import records
-from transport.native.records import MoveRecord, Round, ScheduleRecord, Tables, Term
+from transport.native.records import (
+    EAGER_PAYLOAD_BYTES,
+    ENTRY_HEADER_BYTES,
+    MoveRecord,
+    Round,
+    ScheduleRecord,
+    SignalRecord,
+    Tables,
+    Term,
+)
 
 STAGE_BYTES = 512 << 10  # what has just arrived is still in the cache when it is reduced
 MAX_STAGES = 256  # for a site's bytes; beyond, stages grow instead, and planning takes no longer
@@ -32,6 +40,7 @@ MAX_STAGES = 256  # for a site's bytes; beyond, stages grow instead, and plannin
 MAX_EAGER_BYTES = 128 << 10
 
 _ELEMENT_ALIGNMENT = 16
+_PAIRWISE = Collective.PERMUTE, Collective.BROADCAST  # if direct, not all members are peers
 
 
 class Extent(NamedTuple):
@@ -155,20 +164,35 @@ class _ReceiveBuffers:
 
 
 def build_schedule(
-    site: Site, plan: CollectivePlan, combiners: Sequence[int], workspace: int, tables: Tables
+    site: Site,
+    plan: CollectivePlan,
+    combiners: Sequence[int],
+    workspace: int,
+    tables: Tables,
+    replica: int,
+    is_crowded: bool,
 ) -> tuple[ScheduleRecord, int]:
-    """Returns the schedule, and the end of the shared memory that it uses from `workspace` on."""
+    """Returns the schedule, and the end of the shared memory that it uses from `workspace` on.
+
+    Peers must agree whether they are crowded. If so, each hop of a barrier would wait for a core,
+    so it has one level, and a member that is running steals the work of those that are not.
+    """
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
     operand_sizes = sizes[: len(site.operands)]
     *packed, packed_bytes = plans.aligned_offsets(operand_sizes, 0, _ELEMENT_ALIGNMENT)
     fan_out = max(map(len, site.groups), default=1) - 1  # the same for all peers, who must agree
-    fits = packed_bytes <= records.EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
+    fits = packed_bytes <= EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
     eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
     table_bytes = 8 * (len(sizes) + 1)
     blocks = [table_bytes, plan.scratch_bytes, *sizes]
     table, scratch, *staging, end = plans.aligned_offsets(blocks, workspace)
-    if plan.stealable:
-        rounds = _shard_records(site, plan.stealable, combiners, tables)
+    members, entry_bytes = sorted((*plan.peers, replica)), ENTRY_HEADER_BYTES + packed_bytes * eager
+    is_sparse = site.collective in _PAIRWISE and plan.reads_only_operands
+    is_wide = barriers.MAX_FLAT_MEMBERS < len(members) <= EAGER_PAYLOAD_BYTES // entry_bytes
+    has_levels = is_wide and not (is_sparse or is_crowded)
+    stealable = None if has_levels else plan.stealable
+    if stealable:
+        rounds = _shard_records(site, stealable, combiners, tables)
     else:
         rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
     schedule = ScheduleRecord(
@@ -176,8 +200,8 @@ def build_schedule(
         peers=tables.words(plan.peers),
         round_count=len(rounds),
         rounds=tables.records(rounds),
-        members=tables.words(plan.stealable.members) if plan.stealable else 0,
-        position=plan.stealable.position if plan.stealable else 0,
+        members=tables.words(stealable.members) if stealable else 0,
+        position=stealable.position if stealable else 0,
         operand_count=len(site.operands),
         sizes=tables.words(sizes),
         eager=eager,
@@ -187,7 +211,21 @@ def build_schedule(
         table=table,
         scratch=scratch,
     )
+    if has_levels:
+        _set_signals(schedule, members, replica, entry_bytes, tables)
     return schedule, end
+
+
+def _set_signals(
+    schedule: ScheduleRecord, members: list[int], replica: int, entry_bytes: int, tables: Tables
+) -> None:
+    signals = [
+        SignalRecord(peer, sends, entries.start * entry_bytes, len(entries) * entry_bytes)
+        for peer, sends, entries in barriers.two_level_barrier(members, replica)
+    ]
+    schedule.signal_count, schedule.signals = len(signals), tables.records(signals)
+    schedule.peer_count, schedule.peers = len(members), tables.words(members)
+    schedule.entry_bytes, schedule.own_entry = entry_bytes, members.index(replica) * entry_bytes
 
 
 def _shard_records(

@@ -124,6 +124,7 @@ class DeviceContext:
     network: PeerNetwork | None
     address: int  # of its `DeviceRecord`
     hosts: Sequence[Hashable] = ()  # of each replica
+    is_crowded: bool = False  # for any of the replicas on its host
     addresses: dict[int, str] = field(default_factory=dict)  # of the replicas on other hosts
     failure: BaseException | None = None  # what a callback last raised
     progress_thread: ProgressThread | None = None
@@ -234,7 +235,9 @@ class BoundProgram:
         device = self._device
         plan, exchanges = schedule.plan_on_host(site, device.replica, device.hosts)
         combiners = [self._loaded.symbol(name) for name in site.combiners]
-        record, end = schedule.build_schedule(site, plan, combiners, self._workspace, self._tables)
+        record, end = schedule.build_schedule(
+            site, plan, combiners, self._workspace, self._tables, device.replica, device.is_crowded
+        )
         self.end_offset = max(self.end_offset, end)
         if exchanges:
             stages = [[self._on_arrival(site, s, combiners) for s in e.stages] for e in exchanges]

@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program
+from transport.device.affinity import CpuDemand, choose_pinning, is_crowded
 from transport.device.bindings import BoundProgram, DeviceContext, HostCall, OnReceive, Routes
 from transport.device.thread_pool import ThreadPool
 from transport.messages.descriptors import reserve_descriptors
@@ -32,8 +33,7 @@ _PEERS_BEYOND_ONE_PER_HOST = 2 * MAX_REPLICAS.bit_length()  # of halving and dou
 class DeviceExecutor:
     """A device's thread, with the programs that are bound to it and the peers that it reaches.
 
-    Its methods are for one controlling thread. Runs are started with a `LaunchQueue`. `crowded`
-    says that the host has more busy threads than cores, so that waits should not spin.
+    Its methods are for one controlling thread. Runs are started with a `LaunchQueue`.
     """
 
     def __init__(
@@ -41,13 +41,12 @@ class DeviceExecutor:
         memory: DeviceMemory,
         replica: int = 0,
         threads: int = 1,
-        crowded: bool = False,
         network: PeerNetwork | None = None,
     ) -> None:
         self.memory, self.replica = memory, replica
         if network is not None:
             network.attach(memory)
-        self._policy = policy = waits.OVERSUBSCRIBED if crowded else waits.IN_A_RUN
+        self._node: int | None = None  # on which its memory is placed
         self._peers: Sequence[DeviceMemory | str] = ()  # keeps their memory mapped
         self._peer_records = (Peer * MAX_REPLICAS).from_buffer(_zeros(Peer, MAX_REPLICAS))
         self._slots = (ctypes.c_int64 * MAX_SLOTS).from_buffer(_zeros(ctypes.c_int64, MAX_SLOTS))
@@ -62,9 +61,11 @@ class DeviceExecutor:
             peers=ctypes.addressof(self._peer_records),
             bindings=ctypes.addressof(self._slots),
             idle_waiter=self._idle_waiter.address,
-            waiter=policy.waiter(memory.abort_address, memory.control.status, SLEEP_SECONDS),
+            waiter=waits.IN_A_RUN.waiter(
+                memory.abort_address, memory.control.status, SLEEP_SECONDS
+            ),
         )
-        pool, address = ThreadPool(threads, policy), ctypes.addressof(self._record)
+        pool, address = ThreadPool(threads), ctypes.addressof(self._record)
         self._context = DeviceContext(memory, replica, pool, Routes(memory), network, address)
         self._recover()
         self._thread = service_thread("replica-device", self._serve)
@@ -96,12 +97,17 @@ class DeviceExecutor:
         self.memory.mapping.release(offset, self.memory.mapping.nbytes - offset)
 
     def connect(
-        self, peers: Sequence[DeviceMemory | str], hosts: Sequence[Hashable] | None = None
+        self,
+        peers: Sequence[DeviceMemory | str],
+        hosts: Sequence[Hashable] | None = None,
+        demands: Mapping[int, CpuDemand] | None = None,
     ) -> None:
         """Sets where each replica lives, this one included. No run may be going on.
 
         A replica on this host is given by its memory, and any other by its network address. `hosts`
-        must be the same list for all replicas; by default they share one host.
+        must be the same list for all replicas; by default they share one host. `demands` are those
+        of this host's replicas, by number, and under other numbers those of any other workers
+        there. By default each replica's is this one's.
         """
         if not self.replica < len(peers) <= MAX_REPLICAS:
             raise InvalidArgumentError(
@@ -118,9 +124,12 @@ class DeviceExecutor:
         self._peers, self._record.replica_count = tuple(peers), len(peers)
         neighbours = [r for r, remote in enumerate(is_remote) if not remote]
         self._record.waiter.table_memory = self._peer_records[neighbours[0]].memory
-        self._pin_thread(neighbours.index(self.replica), len(neighbours))
-        if hosts != self._context.hosts:
-            self._context.hosts = hosts
+        demands = demands or dict.fromkeys(neighbours, self._own_demand())
+        replicas = [demands[neighbour] for neighbour in neighbours]
+        self._pin(replicas, neighbours.index(self.replica), list(demands.values()))
+        crowded = any(is_crowded(demand, replicas) for demand in set(replicas))
+        if (hosts, crowded) != (self._context.hosts, self._context.is_crowded):
+            self._context.hosts, self._context.is_crowded = hosts, crowded
             for bound in self._bound.values():
                 bound.bind_sites()
 
@@ -136,25 +145,28 @@ class DeviceExecutor:
             context.network.disconnect(set(context.addresses.values()) - set(addresses.values()))
         context.addresses = addresses
 
-    def _pin_thread(self, local_rank: int, local_count: int) -> None:
-        """Pins a single-threaded replica to a core, if replicas are a multiple of the cores.
+    def _own_demand(self) -> CpuDemand:
+        cpus = tuple(sorted(os.sched_getaffinity(0)))
+        return CpuDemand(self._context.pool.threads, cpus, len(cpus))
 
-        The client is then one thread too many, and the scheduler would often make room for it by
-        moving a replica, for which all the others then wait. With cores to spare it does better.
-        """
-        waiter, policy = self._record.waiter, self._policy
-        cores = allowed = sorted(os.sched_getaffinity(0))
+    def _pin(self, replicas: list[CpuDemand], own: int, workers: list[CpuDemand]) -> None:
+        waiter, pool, allowed = self._record.waiter, self._context.pool, replicas[own].cpus
+        policy = waits.OVERSUBSCRIBED if is_crowded(replicas[own], workers) else waits.IN_A_RUN
+        pinning = choose_pinning(replicas, own, policy)
+        pool.set_policy(policy)
+        pinning.policy.apply(waiter)
         waiter.pinned_mask = waiter.unpinned_until_ns = 0
-        if self._context.pool.threads == 1 and len(allowed) > 1 and local_count % len(allowed) == 0:
-            cores, policy = [allowed[local_rank % len(allowed)]], waits.ON_ITS_OWN_CORE
-            if local_count > len(allowed):
-                words, policy = allowed[-1] // 64 + 1, waits.ON_A_SHARED_CORE
-                waiter.pinned_mask = self._tables.words(_cpu_mask(cores, words))
-                waiter.unpinned_mask = self._tables.words(_cpu_mask(allowed, words))
-                waiter.mask_bytes = 8 * words
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setaffinity(self._thread.native_id or 0, cores)
-        waiter.spin_ns, waiter.yield_ns = policy.spin_ns, policy.yield_ns
+        if pinning.policy is waits.ON_A_SHARED_CORE:
+            words = allowed[-1] // 64 + 1
+            waiter.pinned_mask = self._tables.words(_cpu_mask(pinning.cpus, words))
+            waiter.unpinned_mask = self._tables.words(_cpu_mask(allowed, words))
+            waiter.mask_bytes = 8 * words
+        for thread in self._thread.native_id or 0, *pool.thread_ids:
+            with contextlib.suppress(OSError):  # a sandbox may forbid it
+                os.sched_setaffinity(thread, pinning.cpus)
+        if pinning.node != self._node:
+            self._node = pinning.node
+            self.memory.prefer_node(pinning.node)
 
     def bind(
         self,

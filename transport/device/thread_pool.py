@@ -25,9 +25,9 @@ class ThreadPool:
     The caller counts as one of the threads. The others never leave native code until it is closed.
     """
 
-    def __init__(self, threads: int, policy: SpinPolicy = IN_A_RUN) -> None:
+    def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._waiters = [HostWaiter(policy, _IDLE_SLEEP_SECONDS) for _ in range(threads)]
+        self._waiters = [HostWaiter(IN_A_RUN, _IDLE_SLEEP_SECONDS) for _ in range(threads)]
         self._members = [PoolThread(waiter=waiter.address) for waiter in self._waiters]
         self._tables = Tables()
         self._record = PoolRecord(threads, self._tables.words(map(ctypes.addressof, self._members)))
@@ -41,6 +41,14 @@ class ThreadPool:
 
     def _help(self, thread: int) -> None:
         _LIBRARY.function(parallel_loops.run_pool_thread)(self.address, thread)
+
+    @property
+    def thread_ids(self) -> list[int]:
+        return [helper.native_id or 0 for helper in self._helpers]
+
+    def set_policy(self, policy: SpinPolicy) -> None:
+        for waiter in self._waiters:
+            policy.apply(waiter.record)
 
     def close(self) -> None:
         for waiter, member, helper in zip(self._waiters[1:], self._members[1:], self._helpers):

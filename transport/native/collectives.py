@@ -3,7 +3,7 @@
 Peers pass a barrier before each round: each writes a sequence number into its slot for the other
 and waits for the other's, which publishes all that the other wrote before. A pair's two slots
 alternate. A device writes one again only after a further barrier, by which time its peer has
-finished reading it.
+finished reading it. On a wide host only some pairs do so, and pass on what they have heard.
 
 Small operands are copied into the slot (the eager protocol), so they need only one barrier.
 Otherwise peers read each other's own buffers, and a closing barrier keeps each device in the
@@ -21,7 +21,14 @@ from compiler.lir.function import Function
 from compiler.lir.memory import Pointer
 from compiler.lir.value import Value
 from transport.native import records, routines
-from transport.native.records import ControlBlock, DeviceRecord, ScheduleRecord, Term
+from transport.native.records import (
+    ENTRY_HEADER_BYTES,
+    ControlBlock,
+    DeviceRecord,
+    ScheduleRecord,
+    SignalRecord,
+    Term,
+)
 from transport.native.routines import Record, check, copy, count, return_if, routine, words
 from transport.native.waits import advance, notify, wait_for
 from transport.status import Code
@@ -45,33 +52,89 @@ def _address(device: Record, location: Record) -> Value:
     return peer.origin + words(peer.table)[location.buffer] + location.offset
 
 
+def _copy_eager_operands(schedule: Record, buffers: Value, target: Value) -> None:
+    with count(target.f, schedule.eager.ne(0).select(schedule.operand_count, 0)) as operand:
+        place = target + words(schedule.places)[operand]
+        copy(place, words(buffers)[operand], words(schedule.sizes)[operand])
+
+
+def _await_peer(f: Function, device: Record, replica: Value, site: Value) -> Record:
+    """Emits a wait for a peer's slot, which it returns. On a failure the routine returns."""
+    status, peer = Record(ControlBlock, device.memory).part("status"), _peer(device, replica)
+    status.peer = replica
+    theirs = _barrier_slot(peer.memory, device.replica, peer.sequence)
+    check(wait_for(f, device.part("waiter"), theirs.part("sequence"), peer.sequence))
+    with f.when(theirs.site.ne(site), rarely=True):
+        status.peer_site = theirs.site
+        f.return_(int(Code.MISMATCH))
+    return theirs
+
+
+def _locate_buffers(schedule: Record, peer: Record, operands: Value, table: Value) -> None:
+    eager = schedule.eager.ne(0)
+    peer.origin = eager.select(operands, peer.memory)
+    peer.table = eager.select(schedule.places, peer.memory + table)
+
+
 @routine(DeviceRecord, ScheduleRecord, int, int)
-def _barrier(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
+def _flat_barrier(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
+) -> None:
     """Waits until every peer has reached this site, and notes where their buffers are."""
-    eager, offer = schedule.eager.ne(0), _peer(device, device.replica).offer
+    offer = _peer(device, device.replica).offer
     with count(f, schedule.peer_count) as number:
         replica = words(schedule.peers)[number]
         peer = _peer(device, replica)
         peer.sequence += 1
         ours = _barrier_slot(device.memory, replica, peer.sequence)
-        with count(f, eager.select(schedule.operand_count, 0)) as operand:
-            place = ours.end_address + words(schedule.places)[operand]
-            copy(place, words(buffers)[operand], words(schedule.sizes)[operand])
+        _copy_eager_operands(schedule, buffers, ours.end_address)
         ours.site, ours.table, ours.offer = site, schedule.table, offer
         advance(f, ours.part("sequence"), peer.sequence)
 
-    status = Record(ControlBlock, device.memory).part("status")
     with count(f, schedule.peer_count) as number:
-        status.peer = replica = words(schedule.peers)[number]
-        peer = _peer(device, replica)
-        theirs = _barrier_slot(peer.memory, device.replica, peer.sequence)
-        check(wait_for(f, device.part("waiter"), theirs.part("sequence"), peer.sequence))
-        with f.when(theirs.site.ne(site), rarely=True):
-            status.peer_site = theirs.site
-            f.return_(int(Code.MISMATCH))
-        peer.origin = eager.select(theirs.end_address, peer.memory)
-        peer.table = eager.select(schedule.places, peer.memory + theirs.table)
+        peer = _peer(device, replica := words(schedule.peers)[number])
+        theirs = _await_peer(f, device, replica, site)
+        _locate_buffers(schedule, peer, theirs.end_address, theirs.table)
         peer.offer = theirs.offer
+
+
+@routine(DeviceRecord, ScheduleRecord, int, int, int)
+def _two_level_barrier(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value, passed: Value
+) -> None:
+    """Likewise. Entries travel only if no barrier of this visit has been `passed`.
+
+    A device collects them in its slot for itself, which no other reads.
+    """
+    entries = _barrier_slot(device.memory, device.replica, site.like(0)).end_address
+    words(entries + schedule.own_entry)[0] = schedule.table
+    _copy_eager_operands(schedule, buffers, entries + schedule.own_entry + ENTRY_HEADER_BYTES)
+    with routines.each(SignalRecord, schedule.signals, schedule.signal_count) as signal:
+        _peer(device, signal.peer).sequence += signal.sends
+    with routines.each(SignalRecord, schedule.signals, schedule.signal_count) as signal:
+        held, nbytes = entries + signal.start, passed.eq(0).select(signal.nbytes, 0)
+        with f.when(signal.sends.ne(0)):
+            sequence = _peer(device, signal.peer).sequence
+            ours = _barrier_slot(device.memory, signal.peer, sequence)
+            copy(ours.end_address, held, nbytes)
+            ours.site = site
+            advance(f, ours.part("sequence"), sequence)
+        with f.when(signal.sends.eq(0)):
+            copy(held, _await_peer(f, device, signal.peer, site).end_address, nbytes)
+    with count(f, passed.eq(0).select(schedule.peer_count, 0)) as number:
+        entry, replica = entries + number * schedule.entry_bytes, words(schedule.peers)[number]
+        with f.when(replica.ne(device.replica)):
+            peer = _peer(device, replica)
+            _locate_buffers(schedule, peer, entry + ENTRY_HEADER_BYTES, words(entry)[0])
+
+
+def _barrier(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value, passed: Value
+) -> None:
+    with f.when(schedule.signal_count.eq(0)):
+        check(_flat_barrier(f, device, schedule, site, buffers))
+    with f.when(schedule.signal_count.ne(0)):
+        check(_two_level_barrier(f, device, schedule, site, buffers, passed))
 
 
 @routine(DeviceRecord, records.MoveRecord, int)
@@ -147,12 +210,12 @@ def _publish_buffers(f: Function, device: Record, schedule: Record, buffers: Val
 @routine(DeviceRecord, ScheduleRecord, int, int)
 def _run_rounds(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
     with count(f, schedule.round_count) as number:
-        check(_barrier(f, device, schedule, site, buffers))
+        _barrier(f, device, schedule, site, buffers, number)
         with f.when(schedule.exchange.ne(0)):
             check(routines.call_for_code(f, schedule.exchange, number))
         run_round(f, device, routines.element(records.Round, schedule.rounds, number))
     with f.when(schedule.eager.eq(0)):
-        check(_barrier(f, device, schedule, site, buffers))
+        _barrier(f, device, schedule, site, buffers, schedule.round_count)
 
 
 def _control(device: Record, replica: Value) -> Record:
@@ -190,7 +253,7 @@ def _run_shards(f: Function, device: Record, schedule: Record, site: Value, buff
     _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
     offer.atomic_store(offered)
     control.counter("unfinished").atomic_store(size)  # only the first member's is used
-    check(_barrier(f, device, schedule, site, buffers))
+    check(_flat_barrier(f, device, schedule, site, buffers))
     with count(f, (releases.at("value").atomic_load().eq(released)).select(0, size)) as distance:
         _claim_shard(f, device, schedule, (schedule.position + distance) % size)
     check(wait_for(f, device.part("waiter"), releases, released))

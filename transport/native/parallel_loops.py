@@ -1,8 +1,9 @@
 """`parallel_for` over a pool of threads, with work stealing.
 
 Each thread starts on its own range of the iterations, so that it touches the same data from one
-loop to the next, and then steals from the others'. The caller never waits for a thread that has not
-begun: it withdraws its offer of the job instead, which matters when threads outnumber free cores.
+loop to the next, and then steals from a few others', at growing distances. Only the caller looks at
+every range. It never waits for a thread that has not begun: it does that thread's iterations and
+withdraws its offer of the job, which matters when threads outnumber free cores.
 """
 
 from __future__ import annotations
@@ -21,14 +22,25 @@ def _member(pool: Record, thread: Value) -> Record:
     return Record(PoolThread, words(pool.members)[thread])
 
 
+@routine(PoolRecord, PoolThread, int)
+def _drain(f: Function, pool: Record, owner: Record, thread: Value) -> None:
+    """Runs what is left of a range. It reads first, which leaves the line in its owner's cache."""
+    cursor = owner.counter("cursor")
+    with f.repeat() as taking:
+        taking.exit_if(cursor.atomic_load() >= owner.end)
+        begin = cursor.atomic_update("add", pool.grain, "monotonic")
+        taking.exit_if(begin >= owner.end)
+        call(f, pool.task, pool.closure, begin, (begin + pool.grain).min(owner.end), thread)
+
+
 @routine(PoolRecord, int)
 def _work(f: Function, pool: Record, thread: Value) -> None:
-    with count(f, pool.threads) as distance:
-        owner = _member(pool, (thread + distance) % pool.threads)
-        with f.repeat() as taking:
-            begin = owner.counter("cursor").atomic_update("add", pool.grain, "monotonic")
-            taking.exit_if(begin >= owner.end)
-            call(f, pool.task, pool.closure, begin, (begin + pool.grain).min(owner.end), thread)
+    """Drains the ranges at distances 0, 1, 2, 3, 4, 6, 9, 13 and so on: 13 of them among 96."""
+    distance = f.variable(thread.like(0))
+    with f.repeat() as stealing:
+        stealing.exit_if(distance.get() >= pool.active)
+        _drain(f, pool, _member(pool, (thread + distance.get()) % pool.active), thread)
+        distance.set(distance.get() + (distance.get() >> 1).max(1))
 
 
 def _claim(member: Record, offer: Value, state: int) -> Value:
@@ -47,19 +59,25 @@ def parallel_for(f: Function, pool: Record, task: Value, closure: Value, trips: 
     pool.task, pool.closure, pool.float_mode = task, closure, f.float_mode()
     grains = pool.threads * _GRAINS_PER_THREAD
     pool.grain = (trips + grains - 1) / grains
-    with count(f, pool.threads) as thread:
+    pool.active = active = pool.threads.min(trips)
+    with count(f, active) as thread:
         member = _member(pool, thread)
-        member.part("cursor").value = trips * thread / pool.threads
-        member.end = trips * (thread + 1) / pool.threads
-    offer, helpers = pool.job * 4 + OFFERED, pool.threads.min(trips) - 1
+        member.part("cursor").value = trips * thread / active
+        member.end = trips * (thread + 1) / active
+    offer, helpers = pool.job * 4 + OFFERED, active - 1
     with count(f, helpers) as helper:
         advance(f, _member(pool, helper + 1).part("offer"), offer)
     _work(f, pool, 0)
+    with count(f, helpers) as helper:
+        member = _member(pool, helper + 1)
+        with f.when(member.counter("done").atomic_load().ne(pool.job)):
+            _drain(f, pool, member, 0)
     waiter = _member(pool, trips.like(0)).waiter
     with count(f, helpers) as helper:
         member = _member(pool, helper + 1)
-        with f.when(~_claim(member, offer, WITHDRAWN)):
-            wait_for(f, waiter, member.part("done"), pool.job)
+        with f.when(member.counter("done").atomic_load().ne(pool.job)):
+            with f.when(~_claim(member, offer, WITHDRAWN)):
+                wait_for(f, waiter, member.part("done"), pool.job)
     pool.at("in_use").atomic_store(0)
 
 

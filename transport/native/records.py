@@ -263,11 +263,28 @@ class Round(ctypes.Structure):
 
 
 @record
+class SignalRecord(ctypes.Structure):
+    """A `Signal` of a barrier with two levels. Its entries are a range of bytes."""
+
+    peer: int
+    sends: int
+    start: int
+    nbytes: int
+
+
+ENTRY_HEADER_BYTES = 16  # the offset of a member's table of buffers; its eager operands follow
+
+
+@record
 class ScheduleRecord(ctypes.Structure):
     """A collective's plan, ready to run. Offsets count from the start of the device's memory."""
 
     peer_count: int  # on this host
     peers: int
+    signal_count: int  # if not 0, barriers have two levels, and `peers` has this device too
+    signals: int
+    entry_bytes: int
+    own_entry: int  # its offset
     round_count: int
     rounds: int
     members: int  # if not 0, the group, and then the rounds are its members' shards
@@ -409,6 +426,7 @@ class PoolRecord(ctypes.Structure):
     threads: int
     members: int  # an address for each thread; the caller of `parallel_for` is the first
     job: int
+    active: int  # how many threads have a range in it
     task: int
     closure: int
     grain: int

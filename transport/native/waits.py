@@ -44,6 +44,9 @@ class SpinPolicy:
     spin_ns: int
     yield_ns: int
 
+    def apply(self, waiter: Waiter) -> None:
+        waiter.spin_ns, waiter.yield_ns = self.spin_ns, self.yield_ns
+
     def waiter(self, abort_address: int, status: StatusRecord, sleep_seconds: float) -> Waiter:
         """Returns a waiter with this policy and no time limit."""
         return Waiter(

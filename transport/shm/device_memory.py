@@ -76,6 +76,11 @@ class DeviceMemory:
         first_page = (segment := SharedSegment.attach(locator)).map(0, mmap.PAGESIZE)
         return DeviceMemory(segment, ControlBlock.from_address(first_page.address).heap_bytes)
 
+    def prefer_node(self, node: int | None) -> None:
+        """Puts its pages on the device's NUMA node, even those that the client writes first."""
+        for part in self.mapping, self.infeed, self.outfeed:
+            part.prefer_node(node)
+
     def lend(self) -> None:
         """Lets processes in other containers of this host attach too."""
         self._segment.lend()

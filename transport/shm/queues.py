@@ -291,6 +291,9 @@ class Queue:
                 offset = ctypes.addressof(self._header(position)) - self.address
                 self._mapping.release(offset, nbytes)
 
+    def prefer_node(self, node: int | None) -> None:
+        self._mapping.prefer_node(node)
+
     def recover(self) -> None:
         """Unblocks producers, in case the device died in the middle of `trim`."""
         native(waits.advance)(ctypes.addressof(self._ring.trimming), 0)

@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import platform
 import secrets
 import threading
 import weakref
@@ -25,6 +26,8 @@ from transport.native.records import HUGE_PAGE_BYTES
 from transport.shm import lending
 
 _NO_ACCESS, _FIXED, _NO_RESERVE = 0, 0x10, 0x4000  # Linux's, which the mmap module lacks
+_MBIND_CALL = {"x86_64": 237, "aarch64": 235}
+_DEFAULT_POLICY, _PREFERRED_NODE, _MAX_NODES = 0, 1, 1024
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -83,6 +86,16 @@ class MappedRange:
     def detach(self, offset: int, nbytes: int) -> None:
         """Takes a range's pages out of this process's resident set. They keep their contents."""
         self._advise(offset, nbytes, mmap.MADV_DONTNEED)
+
+    def prefer_node(self, node: int | None) -> None:
+        """Has new pages come from a NUMA node, whichever process touches them first.
+
+        With None, or where a sandbox forbids it, they come from that process's node.
+        """
+        nodes = (0 if node is None else 1 << node).to_bytes(_MAX_NODES // 8, "little")
+        policy = _DEFAULT_POLICY if node is None else _PREFERRED_NODE
+        words = _MBIND_CALL[platform.machine()], self.address, self.nbytes, policy
+        _libc.syscall(*map(ctypes.c_long, words), nodes, *map(ctypes.c_long, (_MAX_NODES, 0)))
 
     def _advise(self, offset: int, nbytes: int, advice: int) -> None:
         start = -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -1,7 +1,8 @@
-"""Where devices' threads run, on two cores."""
+"""Where devices' threads run, on made-up machines and on two real cores."""
 
 import ctypes
 import os
+from pathlib import Path
 
 import pytest
 from scripted_devices import Rig
@@ -9,7 +10,123 @@ from scripted_devices import Rig
 from compiler.lir import llvm
 from compiler.lir.function import Module
 from compiler.lir.target import native_target
+from transport.device.affinity import CpuDemand, choose_pinning, is_crowded
 from transport.native import waits
+from transport.shm.device_memory import DeviceMemory
+
+
+def machine(folder, node_of_core, siblings_of_core):
+    """Writes the files of /sys/devices/system."""
+    for node in set(node_of_core):
+        own = [cpus for cpus, at in zip(siblings_of_core, node_of_core) if at == node]
+        (folder / f"node/node{node}").mkdir(parents=True)
+        listed = ",".join(str(cpu) for cpus in own for cpu in cpus)
+        (folder / f"node/node{node}/cpulist").write_text(listed + "\n")
+    for cpus in siblings_of_core:
+        listed = f"{cpus[0]}-{cpus[-1]}" if isinstance(cpus, range) else ",".join(map(str, cpus))
+        for cpu in cpus:
+            (topology := folder / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
+            (topology / "thread_siblings_list").write_text(listed + "\n")
+    return folder
+
+
+LAYOUTS = {  # of 96 cores on two nodes
+    "siblings apart": ([0] * 48 + [1] * 48, [(n, n + 96) for n in range(96)]),
+    "siblings adjacent": ([0] * 48 + [1] * 48, [range(2 * n, 2 * n + 2) for n in range(96)]),
+    "nodes interleaved": ([0, 1] * 48, [(n, n + 96) for n in range(96)]),
+    "no siblings": ([0] * 48 + [1] * 48, [(n,) for n in range(96)]),
+}
+
+
+class Machine:
+    def __init__(self, folder, node_of_core, siblings_of_core):
+        self.system = machine(folder, node_of_core, siblings_of_core)
+        in_order = sorted(zip(node_of_core, map(list, siblings_of_core)))
+        self.cores = [cpus for _, cpus in in_order]
+        self.nodes = [self.cpus(self.cores[:48]), self.cpus(self.cores[48:])]
+        self.all = self.cpus(self.cores)
+
+    def cpus(self, cores):
+        return sorted(cpu for core in cores for cpu in core)
+
+    def pin(self, masks, threads=1):
+        demands = [CpuDemand(threads, tuple(mask), len(mask)) for mask in masks]
+        chosen = [
+            choose_pinning(demands, n, waits.IN_A_RUN, self.system) for n in range(len(masks))
+        ]
+        return [(pinning.cpus, pinning.node) for pinning in chosen]
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def wide(request, tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("system"), *LAYOUTS[request.param])
+
+
+@pytest.mark.parametrize("threads", [1, 4, 48])
+def test_replicas_that_fill_the_cores_get_whole_ones_on_one_node(wide, threads):
+    firsts = range(0, 96, threads)
+    expected = [(wide.cpus(wide.cores[n : n + threads]), n // 48) for n in firsts]
+    assert wide.pin([wide.all] * len(firsts), threads) == expected
+
+
+def test_ranks_that_mpirun_bound_to_alternate_sockets_use_every_core(wide):
+    pinned = wide.pin(wide.nodes * 48)
+    assert pinned == [(wide.cores[n // 2 + n % 2 * 48], n % 2) for n in range(96)]
+
+
+@pytest.mark.parametrize("laps", [1, 2])
+def test_replicas_that_fill_every_cpu_share_them_evenly(wide, laps):
+    pinned = wide.pin([wide.all] * laps * len(wide.all))
+    assert sorted(cpus for cpus, _ in pinned) == sorted([[cpu] for cpu in wide.all] * laps)
+    assert all(cpus[0] in wide.nodes[node] for cpus, node in pinned)
+
+
+@pytest.mark.parametrize(("replicas", "threads"), [(2, 1), (10, 8), (94, 1)])
+def test_with_cores_to_spare_replicas_only_keep_to_a_node(wide, replicas, threads):
+    halves = [(wide.nodes[node], node) for node in (0, 1) for _ in range(replicas // 2)]
+    assert wide.pin([wide.all] * replicas, threads) == halves
+
+
+@pytest.mark.parametrize(("replicas", "threads"), [(1, 1), (1, 8), (1, 96), (193, 1), (5, 48)])
+def test_a_lone_replica_and_an_uneven_crowd_are_left_to_the_scheduler(wide, replicas, threads):
+    assert wide.pin([wide.all] * replicas, threads) == [(wide.all, None)] * replicas
+
+
+def test_a_machine_that_hides_its_layout_has_a_core_for_each_cpu(tmp_path):
+    demands = [CpuDemand(1, (3, 70), 2)] * 2
+    assert choose_pinning(demands, 1, waits.IN_A_RUN, tmp_path) == (
+        [70],
+        None,
+        waits.ON_ITS_OWN_CORE,
+    )
+
+
+def test_tasks_that_srun_bound_to_a_core_each_are_not_crowded_but_those_under_a_quota_are():
+    bound = [CpuDemand(1, (cpu,), 1) for cpu in range(32)]
+    assert not any(is_crowded(own, bound) for own in bound)
+    assert is_crowded(bound[0], [*bound, bound[0]])
+    limited = CpuDemand(1, tuple(range(96)), 4)
+    assert not is_crowded(limited, [limited] * 4) and is_crowded(limited, [limited] * 5)
+
+
+def test_a_devices_pages_come_from_its_node_even_through_the_clients_mapping():
+    def policies():
+        lines = Path("/proc/self/numa_maps").read_text().splitlines()
+        found = {int(line.split()[0], 16): line.split()[1] for line in lines}
+        return [found[part.address] for part in parts]
+
+    if (
+        not Path("/proc/self/numa_maps").exists()
+        or "Seccomp:\t2" in Path("/proc/self/status").read_text()
+    ):
+        pytest.skip("needs a kernel with NUMA, and no sandbox")
+    device = DeviceMemory.create()
+    client = DeviceMemory.attach(device.locator)
+    parts = client, client.infeed, client.outfeed
+    device.prefer_node(0)
+    assert policies() == ["prefer:0"] * 3
+    device.prefer_node(None)
+    assert policies() == ["default"] * 3
 
 
 @pytest.fixture

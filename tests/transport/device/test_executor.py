@@ -22,7 +22,10 @@ from compiler.runtime.abi import Entry
 from compiler.runtime.program import Site
 from transport.device import executor as device_module
 from transport.device.executor import DeviceExecutor
-from transport.native.library import write_module
+from transport.native.library import native, write_module
+from transport.native.parallel_loops import parallel_for, run_pool_thread
+from transport.native.records import PoolRecord, PoolThread, Tables, function_address
+from transport.native.waits import IN_A_RUN, HostWaiter
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue
 from transport.status import Code
@@ -104,8 +107,8 @@ def test_the_pool_covers_each_trip_once_in_the_callers_rounding_mode(threads):
         libm.fesetround(upward)
         for count in (0, 1, 2, 7, 33, 1000) * 10:
             trips.clear()
-            parallel_for = abi.ParallelFor(run.runtime.parallel_for)
-            assert parallel_for(run.runtime.pool, task, None, count) == abi.OK
+            share_out = abi.ParallelFor(run.runtime.parallel_for)
+            assert share_out(run.runtime.pool, task, None, count) == abi.OK
             assert sorted(trips) == list(range(count))
         libm.fesetround(0)
 
@@ -114,6 +117,30 @@ def test_the_pool_covers_each_trip_once_in_the_callers_rounding_mode(threads):
     assert sorted(owners) == list(range(threads))
     assert all(len(idents) == 1 for idents in owners.values())
     assert sums == {np.nextafter(1.0, 2)}
+
+
+def test_a_thread_steals_from_few_and_the_caller_does_what_none_has_begun():
+    """Of 96 threads only one helper exists, and the caller's first trip waits until it is done."""
+    waiter = HostWaiter(IN_A_RUN)
+    members = [PoolThread(waiter=waiter.address) for _ in range(96)]
+    tables, done_by = Tables(), {}
+    pool = PoolRecord(96, tables.words(map(ctypes.addressof, members)))
+
+    @abi.Task
+    def task(closure, begin, end, thread):
+        assert done_by.setdefault(begin, thread) == thread and end == begin + 1
+        if begin == 0:
+            eventually(lambda: members[1].done.value == 1)
+
+    address = ctypes.addressof(pool)
+    helper = threading.Thread(target=native(run_pool_thread), args=(address, 1))
+    helper.start()
+    native(parallel_for)(address, function_address(task), 0, 96)
+    waiter.stop.value = 1
+    helper.join()
+    assert sorted(done_by) == list(range(96))
+    distances = sorted(trip - 1 for trip, thread in done_by.items() if thread)
+    assert distances == [0, 1, 2, 3, 4, 6, 9, 13, 19, 28, 42, 63, 94]
 
 
 def test_a_program_too_large_for_memory_is_refused_when_bound():

@@ -19,6 +19,7 @@ from scripted_devices import (
 
 from compiler.hlo.shape import Shape
 from compiler.runtime.program import Collective
+from transport.collectives import barriers
 from transport.native.records import EAGER_PAYLOAD_BYTES
 from transport.shm.device_memory import DeviceMemory
 from transport.shm.launch_queue import LaunchQueue
@@ -39,6 +40,40 @@ def test_every_collective_gives_the_reference_bits(replicas):
 def test_thirty_two_replicas_work():
     with Rig(32) as rig:
         rig.run([all_reduce(32, count) for count in (1, 33, 20_001)], check_every_collective)
+
+
+@pytest.mark.parametrize("replicas", [3, 5, 10])
+def test_barriers_of_two_levels_give_the_reference_bits(replicas, monkeypatch):
+    monkeypatch.setattr(barriers, "MAX_FLAT_MEMBERS", 2)
+    with Rig(replicas) as rig:
+        rig.pretend_each_has_a_core()
+        rig.run(every_collective(replicas, [0, 36, 40_004]), check_every_collective)
+
+
+@pytest.mark.parametrize("count", [1, 5000])
+def test_among_96_only_the_first_of_each_eight_signals_more_than_one_peer(count):
+    def body(run):
+        assert (run.call(0, run.replica)[0] == sum(range(96))).all()
+
+    with Rig(96) as rig:
+        rig.pretend_each_has_a_core()
+        rig.run([all_reduce(96, count)], body)
+        records = [device._peer_records for device in rig.devices]
+        signalled = [
+            sum(p.sequence != own[r].sequence for p in own[:96]) for r, own in enumerate(records)
+        ]
+    assert signalled == [7 + 11, *[1] * 7] * 12
+
+
+def test_a_barrier_of_two_levels_finds_a_mismatch_and_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr(barriers, "MAX_FLAT_MEMBERS", 2)
+    with Rig(6) as rig:
+        rig.pretend_each_has_a_core()
+        rig.start([all_reduce(6, 4)] * 2, lambda run: run.call(int(run.replica == 3), 1.0))
+        status = eventually(lambda: (s := rig.memories[2].status()).code is Code.MISMATCH and s)
+        assert (status.site, status.peer, status.peer_site) == (0, 3, 1)
+        assert Code.OK not in rig.abort()
+        rig.run([all_reduce(6, 4), all_reduce(6, 9000)], check_every_collective)
 
 
 @pytest.mark.parametrize("replicas", [2, 5])

@@ -21,7 +21,7 @@ from scripted_devices import (
 from compiler.hlo.shape import Shape
 from compiler.runtime.abi import Entry
 from compiler.runtime.program import Collective
-from transport.collectives import algorithms, schedule
+from transport.collectives import algorithms, barriers, schedule
 from transport.messages import wire
 from transport.messages.keys import Keys
 from transport.messages.wire import Packet
@@ -100,6 +100,13 @@ def test_uneven_hosts_dial_only_the_leaders_of_their_lane():
     with across("aaaaabbb") as rig:
         rig.run(in_order, check_every_collective)
         assert [len(backend._dialers) for backend in rig.backends] == [1, 0, 1, 0, 1, 1, 1, 1]
+
+
+def test_barriers_of_two_levels_serve_the_rounds_between_hosts(monkeypatch):
+    monkeypatch.setattr(barriers, "MAX_FLAT_MEMBERS", 2)
+    with across(hosts := "aaaaabbb") as rig:
+        rig.pretend_each_has_a_core(hosts)
+        rig.run(every_collective(8, [70_000]), check_every_collective)
 
 
 def test_bound_programs_follow_replicas_to_other_hosts():
