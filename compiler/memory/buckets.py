@@ -18,7 +18,7 @@ from typing import NamedTuple
 from compiler.fusion.kernels import FusedComputation
 from compiler.fusion.schedule import hide_latency, is_worth_buckets
 from compiler.lir.tuning import Tuning
-from compiler.memory.buffers import Buffer, BufferKind
+from compiler.memory.buffers import Buffer, BufferKind, repack
 from compiler.memory.plan import (
     CallThunk,
     ConditionalThunk,
@@ -56,8 +56,9 @@ def plan_with_buckets(fused: FusedComputation, tuning: Tuning) -> MemoryPlan:
     for hastens_operands in True, False:
         hide_latency(fused, hastens_operands=hastens_operands)
         other = plan_memory(fused, tuning)
-        if other.arena_bytes <= plan.arena_bytes and _copied_bytes(other) <= _copied_bytes(plan):
-            plan = other
+        nbytes = repack(other.temporaries, plan.arena_bytes)
+        if nbytes <= plan.arena_bytes and _copied_bytes(other) <= _copied_bytes(plan):
+            plan = replace(other, arena_bytes=nbytes)
             break
     return replace(plan, thunks=_with_buckets(plan.thunks, tuning))
 

@@ -13,6 +13,7 @@ from compiler.runtime.abi import align_up
 
 _TICKS_PER_BUCKET = 32
 _MAX_REUSED_RESULTS = 32
+_MAX_REPACKINGS = 12
 _MAX_SEARCHED_BUFFERS = 1000  # with more alive at once, looking for a gap takes quadratic time
 
 
@@ -65,6 +66,27 @@ def assign_offsets(buffers: Sequence[Buffer], results: Sequence[Buffer], tuning:
         latest_first = sorted(order, key=lambda buffer: -buffer.last)
         order = min(order, latest_first, key=lambda each: _pack(each, reused, tuning))
     return _pack(order, reused, tuning)
+
+
+def repack(buffers: Sequence[Buffer], nbytes: int) -> int:
+    """Gives the arena's buffers new offsets, trying to fit them in `nbytes`. Returns its size.
+
+    Those that end above the most that is ever live are placed sooner in the next attempt.
+    """
+    priorities = {buffer: buffer.nbytes for buffer in buffers if buffer.base is None}
+    changes = [(x.first, align_up(x.nbytes)) for x in priorities]
+    changes += [(x.last + 1, -align_up(x.nbytes)) for x in priorities]
+    peak = max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+    size = max((x.offset + align_up(x.nbytes) for x in priorities), default=0)
+    for _ in range(_MAX_REPACKINGS):
+        if not peak <= nbytes < size:
+            break
+        priorities |= {x: 2 * n for x, n in priorities.items() if x.offset + x.nbytes > peak}
+        arena = _Heap(None)
+        for buffer in sorted(priorities, key=lambda x: -priorities[x]):
+            arena.allocate(buffer)
+        size = arena.nbytes
+    return size
 
 
 def _pack(buffers: Sequence[Buffer], results: Sequence[Buffer], tuning: Tuning) -> int:

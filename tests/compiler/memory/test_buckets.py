@@ -1,6 +1,7 @@
 """A program leaves a bucket's buffers alone from its start to its wait, and pays nothing for it."""
 
 import ctypes
+import itertools
 import random
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import pytest
 import replica
 from compiler.lir.target import host_target
 from compiler.lir.tuning import Tuning
+from compiler.memory.buffers import Buffer, BufferKind, assign_offsets, repack
 from compiler.pipeline import compile_program
 from compiler.runtime import abi
 from compiler.runtime.abi import Entry
@@ -120,36 +122,52 @@ def test_a_sum_of_a_sum_starts_only_once_the_first_has_been_waited_for():
     assert run(program, arguments, in_buckets=True) == run(program, arguments, in_buckets=False)
 
 
+def test_repacking_closes_a_gap_that_placing_the_largest_first_leaves():
+    def plain(seed):
+        chance = random.Random(seed)
+        spans = [sorted(chance.choices(range(30), k=2)) for _ in range(30)]
+        return [Buffer(BufferKind.TEMPORARY, 64 * chance.randint(1, 9), 0, *x) for x in spans]
+
+    sizes = []
+    for buffers in map(plain, range(10)):
+        before = assign_offsets(buffers, [], Tuning())
+        sizes.append((before, after := repack(buffers, before - 1)))
+        for x, y in itertools.combinations(buffers, 2):
+            if x.first <= y.last and y.first <= x.last:
+                assert x.offset + x.nbytes <= y.offset or y.offset + y.nbytes <= x.offset
+        assert after == max(x.offset + x.nbytes for x in buffers)
+    assert any(after < before for before, after in sizes)
+
+
 def random_function(seed):
-    def mix(chance, values):
-        values = list(values)
-        for _ in range(9):
-            x, y = chance.choices(values, k=2)
-            match chance.randrange(6):
+    draws = np.random.default_rng(seed).integers(600, size=(10, 8)).tolist()
+
+    def mix(values):
+        for kind, count, kept, *picks in draws:
+            x, y, *_ = terms = [values[pick % len(values)] for pick in picks]
+            match kind % 6:
                 case 0 | 1:
-                    values.append(np.tanh(x @ y))
+                    values = (*values, np.tanh(x @ y))
                 case 2:
-                    values.append(x.T - y * 0.5)
+                    values = (*values, x.T - y * 0.5)
                 case 3:
-                    values.append(replica.fori_loop(0, 17, lambda i, z, y=y: np.tanh(z @ y), x))
+                    values = (
+                        *values,
+                        replica.fori_loop(0, 17, lambda i, z, y=y: np.tanh(z @ y), x),
+                    )
                 case 4:
-                    values.append(replica.cond(x[0, 0] > 0, np.sin, np.transpose, y))
+                    values = (*values, replica.cond(x[0, 0] > 0, np.sin, np.transpose, y))
                 case 5:
-                    terms = chance.choices(values, k=chance.randint(1, 5))
-                    total, *sums = replica.psum([x.sum(), *terms])
-                    kept = [v for v in values if chance.random() < 0.3]
-                    values = [*kept, *sums[: chance.randint(1, 5)], y * np.tanh(total)]
-        return tuple(chance.choices(values, k=3))
+                    total, *sums = replica.psum([x.sum(), *terms[: 1 + count % 5]])
+                    values = (*values[: kept % 3], *sums[: 1 + kept % 5], y * np.tanh(total))
+        return (values * 2)[-3:]
 
-    def function(*values):
-        if seed % 2:
-            return mix(random.Random(seed), values)
-        return replica.fori_loop(0, 19, lambda i, state: mix(random.Random(seed), state), values)
-
-    return function
+    if seed % 2:
+        return lambda *values: mix(values)
+    return lambda *values: replica.fori_loop(0, 19, lambda i, state: mix(state), values)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs_give_the_same_bits_in_buckets(seed):
     arguments = tuple(np.random.default_rng(seed).normal(0, 0.2, (3, 33, 33)).astype(np.float32))
     donate = (0, 1, 2) if seed % 3 else ()
