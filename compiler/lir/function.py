@@ -200,14 +200,14 @@ class Function:
         self._known[text] = value = self._define(type, lanes, text, scope)
         return value
 
-    def pure(self, write: Callable[[Value], Sequence[Value]], x: Value) -> Sequence[Value]:
-        """`write(x)`, which has branches but no effect, reused and hoisted like one instruction."""
-        known = self._known_blocks.get(key := (write, str(x)))
+    def pure(self, write: Callable[..., Sequence[Value]], *xs: Value) -> Sequence[Value]:
+        """`write(*xs)`, with branches but no effect, reused and hoisted like one instruction."""
+        known = self._known_blocks.get(key := (write, *map(str, xs)))
         if known is None or not all(value.is_available for value in known):
-            here, scopes = self._scope, (self._scope.trap_limit, x.scope)
-            if x.lanes.bit_count() == 1:  # see `Variable`
+            here, scopes = self._scope, (self._scope.trap_limit, *(x.scope for x in xs))
+            if xs[0].lanes.bit_count() == 1:  # see `Variable`
                 self._scope = max(scopes, key=lambda scope: scope.depth)
-            self._known_blocks[key] = known = write(x)
+            self._known_blocks[key] = known = write(*xs)
             self._scope = here
         return known
 

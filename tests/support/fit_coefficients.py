@@ -75,6 +75,10 @@ def tables():
     tail = (*odd_tail(log_ratio, 2, mp.mpf(2) / 3), 0, 0.02944, 7)
     yield "The same as 2s + 2s^3 / 3 + s^5 P(s^2), for f64 powers", "LOG_TAIL", tail
 
+    log2 = (lambda f: mp.log1p(f) / (f * mp.ln(2)), lambda f: 1, -0.29290, 0.41422, 12)
+    yield "log2(1 + f) = f P(f), to guess f32 powers", "LOG2_FOR_GUESS", log2
+    yield "2^r = P(r), likewise", "EXP2_FOR_GUESS", (lambda r: 2**r, lambda r: 2**-r, -0.5, 0.5, 8)
+
     sin = odd_tail(mp.sin, 1)
     fits = {"F32": (*sin, 0, 0.63, 3), "F64": (*sin, 0, 0.617, 6)}
     yield "sin(r) = r + r^3 P(r^2)", "SIN", fits

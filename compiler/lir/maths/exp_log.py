@@ -94,19 +94,18 @@ def exp2(x: Value) -> Value:
 
 def exp_of_sum(x: Value, tail: Value) -> Value:
     """exp(x + tail), accurate enough that a result which the type can hold is exact."""
-    x, (high, low) = _clamp(x), LN2_PIECES[x.type]
-    n, both = _round_quotient(x, 2 * x.type.bias)
+    total, both = _unscaled_exp_of_sum(x := _clamp(x), tail)
+    first, second = _scale_factors(both, x)
+    return total * first * second
+
+
+def _unscaled_exp_of_sum(x: Value, tail: Value) -> tuple[Value, Value]:
+    """exp(x + tail) / 2**n, and an integer whose low bits are n + 2 bias."""
+    (high, low), (n, both) = LN2_PIECES[x.type], _round_quotient(x, 2 * x.type.bias)
     r, r_lost = floats.two_sum(n.mul_add(-high, x), n.mul_add(-low, tail))
     head, lost = floats.two_sum(r.like(1), r)
     square, series = r * r, floats.polynomial(r, coefficients.EXP[r.type])
-    rest = square.mul_add(series, r_lost.mul_add(head, lost))
-    first, second = _scale_factors(both, x)
-    total = head + rest
-    return shortcut(
-        total * first * second,
-        lambda: _is_moderate(x),
-        lambda: total * _with_exponent(both - x.type.bias, x),
-    )
+    return head + square.mul_add(series, r_lost.mul_add(head, lost)), both
 
 
 def expm1(x: Value) -> Value:
@@ -316,22 +315,45 @@ def power(x: Value, y: Value) -> Value:
     """C's pow, with all its special cases."""
     if y.constant in _SIMPLE_EXPONENTS[x.type]:
         return _simple_power(x, y.constant)
+    return x.f.pure(_scalar_power, x, y)[0] if x.lanes == y.lanes == 1 else _any_power(x, y)
+
+
+def _any_power(x: Value, y: Value) -> Value:
     size = abs(x)
     product, lost = times_log(y, size)
     ordinary = (size > 0) & floats.is_finite(x)
-
-    def is_usual() -> Value:
-        return (x > 0) & (x < x.type.largest) & x.ne(1) & _is_moderate(product)
-
     high = ordinary.select(product, y * size.eq(0).select(-math.inf, size))
-    low = (abs(high) < _BEYOND_EXP).select(lost, 0)
-    high, low = shortcut(high, is_usual, lambda: product), shortcut(low, is_usual, lambda: lost)
-    usual = exp_of_sum(high, low)
-    result = (y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y))).select(1, usual)
+    result = exp_of_sum(high, (abs(high) < _BEYOND_EXP).select(lost, 0))
+    result = (y.eq(0) | x.eq(1) | (x.eq(-1) & y.eq(y))).select(1, result)
     whole, half = floats.round_to_even(y).eq(y), y * 0.5
     odd = whole & floats.round_to_even(half).ne(half)
-    result = floats.nan_where((x < 0) & ordinary & ~whole, odd.select(flip_sign(result, x), result))
-    return shortcut(result, is_usual, lambda: usual)
+    return floats.nan_where((x < 0) & ordinary & ~whole, odd.select(flip_sign(result, x), result))
+
+
+def _scalar_power(x: Value, y: Value) -> list[Value]:
+    """`_any_power`, behind a branch that is rarely taken. A recurrence need not wait for that.
+
+    In f32 it waits only for a guess, which has half the latency and is then checked.
+    """
+    guess = _guess_power(x, y) if x.type is F32 and x.f.target.has_fma else None
+    product, lost = times_log(y, abs(x))
+    total, both = _unscaled_exp_of_sum(product, lost)
+    usual = total * _with_exponent(both - x.type.bias, x)
+    is_usual = (x > 0) & (x < x.type.largest) & x.ne(1) & _is_moderate(product)
+    if guess is not None:
+        usual, is_usual = guess, is_usual & usual.eq(guess)
+    result = x.f.variable(usual)
+    with x.f.when(~is_usual, rarely=True):
+        result.set(_any_power(x, y))
+    return [result.get()]
+
+
+def _guess_power(x: Value, y: Value) -> Value:
+    (n, f), y = (part.cast(F64) for part in _split(abs(x))), y.cast(F64)
+    exponent = (y * f).mul_add(floats.estrin(f, coefficients.LOG2_FOR_GUESS), y * n)
+    whole, field = _round_quotient(exponent, F64.bias, step=1)
+    fraction = floats.estrin(exponent - whole, coefficients.EXP2_FOR_GUESS)
+    return (fraction * _with_exponent(field, exponent)).cast(F32)
 
 
 def hypot(x: Value, y: Value) -> Value:

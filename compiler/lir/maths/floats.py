@@ -106,6 +106,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def estrin(x: Value, coefficients: Sequence[float]) -> Value:
+    """The polynomial as a tree of pairs, which has the least latency."""
+    terms = [x.like(c) for c in coefficients]
+    while len(terms) > 1:
+        pairs = [high.mul_add(x, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
 def split_bits(number: Fraction, *widths: int) -> list[float]:
     """Splits a constant into positive floats with so many significant bits each."""
     found = []

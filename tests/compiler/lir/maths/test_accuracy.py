@@ -6,6 +6,7 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
+from compiled import traced
 from pointwise import (
     any_bits,
     assert_same,
@@ -19,6 +20,8 @@ from pointwise import (
 from compiler.hlo.types import BF16, C64, C128, F16, F32, F64
 from compiler.ops.catalogue import OPS
 from compiler.ops.structure import full_like
+from compiler.pipeline import compile_program
+from compiler.runtime.loader import LoadedProgram
 
 SAMPLES = 10_000
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -218,3 +221,14 @@ def test_complex_powers_and_quotients_keep_their_real_limits(type, target):
     check("power", [1, 1, 0, inf, 0, inf], [1, 1, inf, inf, 2, 2], [inf, np.nan, -2, 2, -inf, inf])
     corners = [complex(inf, inf), complex(-inf, inf)]
     check("divide", corners, [corners[0], complex(-2, inf)], [0, 0])
+
+
+@on_oldest_and_newest_target
+@pytest.mark.parametrize("type", [F32, F64], ids=str)
+def test_a_scalar_power_has_the_bits_of_a_vector(type, target):
+    rng, specials = np.random.default_rng(0), every_combination(awkward(type), 2)
+    usual = np.exp(5 * rng.standard_normal(2000)), 8 * rng.standard_normal(2000)
+    x, y = (np.concatenate(parts).astype(type.dtype) for parts in zip(specials, usual))
+    scalar = LoadedProgram(compile_program(traced(OPS["power"], x[0], y[0]), target=target))
+    one_by_one = np.array([scalar.call(*pair)[0] for pair in zip(x, y)])
+    assert_same(one_by_one, compiled(OPS["power"], x, y, target=target))
