@@ -96,7 +96,7 @@ class Operand:
     def _read(self, at: Point) -> Value:
         """Elements, or their bits if they are to be joined into words."""
         base, type, at = self._base, self._base.shape.type, self._source(at)
-        if self.is_widened and type is BF16 and is_rounded_last(base):
+        if self.is_widened and type is BF16 and self._f.target.is_x86 and is_rounded_last(base):
             return nearest_bf16_bits(
                 Dequantizer(self._f, base, self._stored_at, at, rounds=False).value
             )

@@ -65,6 +65,7 @@ DOT_PRODUCTS = (
     DotProduct(S16, S16, "avxvnni", 32, "x86.avx512.vpdpwssd.256"),
     DotProduct(S16, S16, "avx2", 32, "x86.avx2.pmadd.wd", accumulates=False),
     DotProduct(S16, S16, "x86_64", 16, "x86.sse2.pmadd.wd", accumulates=False),
+    DotProduct(BF16, BF16, "bf16", 16, "aarch64.neon.bfdot.v4f32.v8bf16"),
     DotProduct(S8, S8, "dotprod", 16, "aarch64.neon.sdot.v4i32.v16i8"),
     DotProduct(U8, U8, "dotprod", 16, "aarch64.neon.udot.v4i32.v16i8"),
 )

@@ -79,8 +79,10 @@ TARGETS = (
     replace(_AVX512.extended("bf16", "avx512vnni", "avx512bf16"), tuning=_REORDERING),
     _NEON,
     _NEON.extended("dotprod", "dotprod"),
+    replace(_NEON.extended("bf16", "dotprod", "bf16"), tuning=_REORDERING),
 )
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+# LLVM does not look for these on Linux. Each is a bit of AT_HWCAP or of AT_HWCAP2.
+_ARM_CAPABILITIES = {"dotprod": (16, 1 << 20), "bf16": (26, 1 << 14)}
 
 
 def target_named(name: str) -> Target:
@@ -97,8 +99,9 @@ def native_target() -> Target:
     import llvmlite.binding  # slow to load, and not needed to name a target
 
     present = {name for name, on in llvmlite.binding.get_host_cpu_features().items() if on}
-    if platform.machine() == "aarch64" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP:
-        present.add("dotprod")  # LLVM does not look for it on Linux
+    if platform.machine() == "aarch64":
+        entry = ctypes.CDLL(None).getauxval
+        present |= {name for name, (key, bit) in _ARM_CAPABILITIES.items() if entry(key) & bit}
     for target in reversed(TARGETS):
         if target.architecture == platform.machine() and target.needs <= present:
             return target

@@ -30,6 +30,8 @@ def _define(symbol):
     lanes = {"512": 16, "256": 8}.get(symbol[-3:], 8 if "avx2" in symbol else 4)
     if "cvtne2ps2bf16" in symbol:
         return _nearest_bfloats(symbol)
+    if "bfdot" in symbol:
+        return _bfloat_pairs_rounded_to_odd(symbol)
     if "bf16" in symbol:
         return _bfloat_pairs(symbol, lanes)
     if "pmadd" in symbol or "vpdpwssd" in symbol:
@@ -90,6 +92,59 @@ def _bfloat_pairs(symbol, lanes):
         lines.append(f"%raw{n} = call {floats} @llvm.fma.v{lanes}f32({operands})")
         flush_float(f"sum{n}", f"%raw{n}")
     return "\n".join([*lines, f"ret {floats} %sum0", "}"])
+
+
+def _bfloat_pairs_rounded_to_odd(symbol):
+    """Adds two products, and then their sum. Each step rounds to odd, with subnormals as zeros."""
+    floats, ints, flags = "<4 x float>", "<4 x i32>", "<4 x i1>"
+    halves = "".join(
+        f"""
+%{x}.words = bitcast <8 x bfloat> %{x} to {ints}
+%{x}0.bits = shl {ints} %{x}.words, splat (i32 16)
+%{x}1.bits = and {ints} %{x}.words, splat (i32 {-(1 << 16)})
+%{x}0 = call {floats} @emulated.flush({ints} %{x}0.bits)
+%{x}1 = call {floats} @emulated.flush({ints} %{x}1.bits)"""
+        for x in "ab"
+    )
+    return f"""
+define internal {floats} @emulated.flush({ints} %bits) {{
+%exponent = and {ints} %bits, splat (i32 {0x7F800000})
+%tiny = icmp eq {ints} %exponent, zeroinitializer
+%sign = and {ints} %bits, splat (i32 {-(1 << 31)})
+%kept = select {flags} %tiny, {ints} %sign, {ints} %bits
+%result = bitcast {ints} %kept to {floats}
+ret {floats} %result
+}}
+define internal {floats} @emulated.add_to_odd({floats} %first, {floats} %second) {{
+%a.bits = bitcast {floats} %first to {ints}
+%b.bits = bitcast {floats} %second to {ints}
+%a = call {floats} @emulated.flush({ints} %a.bits)
+%b = call {floats} @emulated.flush({ints} %b.bits)
+%sum = fadd {floats} %a, %b
+%b.taken = fsub {floats} %sum, %a
+%a.taken = fsub {floats} %sum, %b.taken
+%a.lost = fsub {floats} %a, %a.taken
+%b.lost = fsub {floats} %b, %b.taken
+%lost = fadd {floats} %a.lost, %b.lost
+%inexact = fcmp one {floats} %lost, zeroinitializer
+%bits = bitcast {floats} %sum to {ints}
+%lost.bits = bitcast {floats} %lost to {ints}
+%signs = xor {ints} %bits, %lost.bits
+%overshoot = lshr {ints} %signs, splat (i32 31)
+%truncated = sub {ints} %bits, %overshoot
+%odd = or {ints} %truncated, splat (i32 1)
+%rounded = select {flags} %inexact, {ints} %odd, {ints} %bits
+%result = call {floats} @emulated.flush({ints} %rounded)
+ret {floats} %result
+}}
+define internal {floats} @emulated.{symbol}({floats} %sum, <8 x bfloat> %a, <8 x bfloat> %b) {{
+{halves}
+%even = fmul {floats} %a0, %b0
+%odd = fmul {floats} %a1, %b1
+%pair = call {floats} @emulated.add_to_odd({floats} %even, {floats} %odd)
+%result = call {floats} @emulated.add_to_odd({floats} %sum, {floats} %pair)
+ret {floats} %result
+}}"""
 
 
 def _nearest_bfloats(symbol):

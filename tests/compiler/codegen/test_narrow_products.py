@@ -40,6 +40,7 @@ SMALL_CACHES = {
     "streamed_block_bytes": 1024,
 }
 EMULATED = "x86-64", "x86-64-v3", "x86-64-v3-vnni", "x86-64-v4", "x86-64-v4-bf16", "aarch64-dotprod"
+BF16_TARGETS = "x86-64-v4-bf16", "aarch64-bf16"
 RUNNABLE = [target for target in TARGETS if native_target().runs(target)]
 
 
@@ -57,7 +58,7 @@ def product_as(type):
     return lambda a, b: dot(a, b, lhs_contracting_dims=(1,), rhs_contracting_dims=(0,), type=type)
 
 
-@pytest.mark.parametrize("name", ["native", "x86-64-v4-bf16"])
+@pytest.mark.parametrize("name", ["native", *BF16_TARGETS])
 def test_weights_in_any_storage_give_the_product_of_their_values(name, monkeypatch):
     target = native_target() if name == "native" else emulated(name, monkeypatch)
     check_random(narrow_products.float_product, target, [*range(len(name), 600, 30), 254])
@@ -73,7 +74,7 @@ def test_products_of_small_integers_are_exact(name, monkeypatch):
     check_random(narrow_products.integer_product, target, range(len(name), 100, 17))
 
 
-@pytest.mark.parametrize("name", ["native", "x86-64-v4-bf16"])
+@pytest.mark.parametrize("name", ["native", *BF16_TARGETS])
 def test_narrow_convolutions_in_either_layout_are_exact(name, monkeypatch):
     target = native_target() if name == "native" else emulated(name, monkeypatch)
     check_random(narrow_products.narrow_convolution, target, range(8))
@@ -95,6 +96,7 @@ INSTRUCTIONS = {
     "x86-64-v4-vnni": (np.int8, rb"\x62..[\x40\x48]\x50"),
     "x86-64-v4-bf16": (BF16.dtype, rb"\x62..[\x40\x48]\x52"),  # vdpbf16ps
     "aarch64-dotprod": (np.int8, rb"[\x94-\x97][\x80-\x9f]\x4e"),  # sdot
+    "aarch64-bf16": (BF16.dtype, rb"[\xf0-\xff][\x40-\x7f][\x4f\x6e]"),  # bfdot
 }
 
 
@@ -107,13 +109,22 @@ def test_the_object_code_of_a_target_has_its_instruction(name):
     assert len(re.findall(opcode, code, re.DOTALL)) >= target.tile_rows * target.tile_vectors
 
 
-def test_only_the_bf16_target_flushes_subnormals_and_both_keep_nan(monkeypatch):
+@pytest.mark.parametrize("name", BF16_TARGETS)
+def test_only_a_bf16_target_flushes_subnormals_and_all_keep_nan(name, monkeypatch):
     a, b = np.zeros((20, 64), BF16.dtype), np.ones((64, 20), BF16.dtype)
     a[0, 1], a[1, 2], a[2, 3] = 2.0**-130, np.inf, np.nan
     computation, others = traced(product_as(F32), a, b), [x for x in RUNNABLE if not x.extensions]
-    for target, first in (others[-1], 2.0**-130), (emulated("x86-64-v4-bf16", monkeypatch), 0):
+    for target, first in (others[-1], 2.0**-130), (emulated(name, monkeypatch), 0):
         [result] = LoadedProgram(compile_program(computation, target=target)).call(a, b)
         np.testing.assert_array_equal(result[:4, 7], [first, np.inf, np.nan, 0])
+
+
+def test_rounding_to_odd_keeps_a_long_sum_accurate(monkeypatch):
+    rng, target = np.random.default_rng(0), emulated("aarch64-bf16", monkeypatch)
+    a, b = (rng.random(dims).astype(BF16.dtype) for dims in [(13, 20_000), (20_000, 19)])
+    program = compile_program(traced(product_as(F32), a, b), target=target)
+    [result] = LoadedProgram(program).call(a, b)
+    np.testing.assert_allclose(result, a.astype(float) @ b.astype(float), rtol=2e-6)
 
 
 def test_a_mixed_cluster_gets_the_instructions_that_all_of_it_has():
@@ -124,6 +135,7 @@ def test_a_mixed_cluster_gets_the_instructions_that_all_of_it_has():
     assert common("x86-64-v4-bf16", "x86-64-v4") == "x86-64-v4"
     assert common("x86-64-v4-bf16", "x86-64-v3-vnni") == "x86-64-v3"
     assert common("aarch64-dotprod", "aarch64") == "aarch64"
+    assert common("aarch64-bf16", "aarch64-dotprod") == "aarch64-dotprod"
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 40])

@@ -226,7 +226,7 @@ def test_complex_powers_and_quotients_keep_their_real_limits(type, target):
 @on_oldest_and_newest_target
 @pytest.mark.parametrize("type", [F32, F64], ids=str)
 def test_a_scalar_power_has_the_bits_of_a_vector(type, target):
-    rng, specials = np.random.default_rng(0), every_combination(awkward(type), 2)
+    rng, specials = np.random.default_rng(0), every_combination(*[awkward(type)] * 2)
     usual = np.exp(5 * rng.standard_normal(2000)), 8 * rng.standard_normal(2000)
     x, y = (np.concatenate(parts).astype(type.dtype) for parts in zip(specials, usual))
     scalar = LoadedProgram(compile_program(traced(OPS["power"], x[0], y[0]), target=target))

@@ -148,7 +148,7 @@ def test_halves_are_rounded_where_the_program_rounds():
     Fused(function, *arguments).check(*arguments, tolerance=2**-8)
 
 
-@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "aarch64"])
+@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "aarch64", "aarch64-bf16"])
 def test_other_targets_and_their_dot_products(name, monkeypatch):
     arguments = [normal(1, n, 2, 18, seed=n).astype(jnp.bfloat16) for n in (150, 70)]
     arguments.append(arguments[1][:, ::-1].copy())
