@@ -16,7 +16,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 # To start a thread is to wait until it is scheduled, so a helper stays for a script's next program.
-_LINGER_SECONDS = 0.05
+# It looks often for the script's end, which waits for it.
+_LINGER_POLLS, _POLL_SECONDS = 10, 0.005
 
 
 class Task(Generic[T]):
@@ -87,7 +88,9 @@ class _Helpers:
     def _take(self) -> Task[Any] | None:
         with self._changed:
             self._idle += 1
-            self._changed.wait_for(lambda: self._waiting, _LINGER_SECONDS)
+            for _ in range(_LINGER_POLLS):
+                if not self._waiting and threading.main_thread().is_alive():
+                    self._changed.wait(_POLL_SECONDS)
             self._idle -= 1
             if self._waiting:
                 return self._waiting.popleft()

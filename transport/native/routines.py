@@ -114,11 +114,15 @@ def check(code: Value) -> None:
 
 @dataclass(frozen=True, eq=False)
 class NativeRoutine:
-    """A native function. Calling it emits a call. Falling off its end returns `Code.OK`."""
+    """A native function. Calling it emits a call. Falling off its end returns `Code.OK`.
+
+    A cold one is not optimised, and so compiles faster.
+    """
 
     name: str
     body: Callable[..., None]
     parameters: tuple[Any, ...]
+    is_cold: bool = False
 
     @property
     def symbol(self) -> str:
@@ -128,7 +132,8 @@ class NativeRoutine:
         return module.shared(self._write)
 
     def _write(self, module: Module) -> Function:
-        with module.function(self.symbol, [S64] * len(self.parameters), S64, export=True) as f:
+        types = [S64] * len(self.parameters)
+        with module.function(self.symbol, types, S64, export=True, cold=self.is_cold) as f:
             pairs = zip(self.parameters, f.parameters)
             self.body(f, *(value if kind is int else Record(kind, value) for kind, value in pairs))
             f.return_(int(Code.OK))

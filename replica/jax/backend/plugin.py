@@ -14,10 +14,12 @@ import numpy as np
 
 import compiler
 import replica
+from compiler.background import Task
 from compiler.collector import collector_paused
 from compiler.errors import ReplicaError, UnimplementedError
 from compiler.lir.target import host_target
 from compiler.runtime.cache import source_digest
+from replica.dispatch.in_process import process_pool
 from replica.jax.backend import api, arrays, executables, internals, records
 from replica.jax.backend.devices import Devices
 from replica.jax.backend.executables import Executable, InProcessExecutable
@@ -60,6 +62,7 @@ class Plugin:
         new_reference(self)
         # A cache that lacks the library lacks the programs too, so they will need the compiler.
         self._library = LIBRARY.load(_import_compiler)
+        Task(process_pool)  # its code is compiled while JAX lowers the first program
         self._answers = Answers()
         self._devices, self._connect = Devices(device_count, _platform_version()), connect
         self._workers: Workers | None = None

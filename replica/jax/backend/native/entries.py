@@ -147,7 +147,7 @@ def _getter(name: str, layout: Layout, answers: list[str | int | NativeRoutine])
         for number, value in enumerate(v for each in answers for v in _words_of(handle, each)):
             args.at("answer")[number] = value
 
-    return NativeRoutine(name, body, (Args,))
+    return NativeRoutine(name, body, (Args,), is_cold=True)
 
 
 def _served_by_python(name: str, service: str) -> NativeRoutine:
