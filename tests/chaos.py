@@ -1,6 +1,9 @@
-"""Kills and pauses real workers during one training run, and compares the bits with a calm run.
+"""Kills and pauses real workers and hosts during training, and compares the bits with a calm run.
 
 python tests/chaos.py --faults 100
+
+Half of the faults strike a local cluster. The rest strike one that is started by hand on loopback,
+whose hosts are also lost and come back. Each has its own run, in a process of its own.
 """
 
 import argparse
@@ -9,6 +12,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,14 +22,18 @@ from pathlib import Path
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).with_name("support")))
 sys.path.insert(0, str(Path(__file__).parents[1]))  # or tests/replica would be taken for `replica`
+
+from by_hand import Commands
 
 import replica
 from replica import nn
 from replica.data import digits
 
-HEARTBEAT_SECONDS = 2  # so that a worker which is never woken is found sooner than by default
-STEPS_AFTER_THE_LAST_FAULT = 500
+# So that a frozen worker is found, and a lost host given up, sooner than by default.
+SECONDS = {"REPLICA_HEARTBEAT_SECONDS": "1.5", "REPLICA_SPARE_SECONDS": "0.1"}
+STEPS_AFTER_THE_LAST_FAULT = 100
 OPTIMIZER = nn.Adam(1e-3)
 
 
@@ -46,7 +54,7 @@ def step(state, batch, mask):
 
 def train(client, callback, **options):
     rng = np.random.default_rng(0)
-    shapes = {"w": (64, 256), "v": (256, 10)}
+    shapes = {"w": (64, 640), "v": (640, 10)}  # large enough to be broadcast between hosts
     params = {name: rng.normal(0, 0.1, dims).astype(np.float32) for name, dims in shapes.items()}
     keys = np.stack([replica.random.key(r) for r in range(client.replicas)])
     label_sums = replica.PerReplica(np.zeros(client.replicas, np.int64))
@@ -56,7 +64,7 @@ def train(client, callback, **options):
 
 
 class Saboteur(threading.Thread):
-    """Strikes at random moments: mostly once the run has moved on, but also while it recovers."""
+    """Strikes at random moments: once the run has moved on, but also while it recovers."""
 
     def __init__(self, client, faults, seed):
         super().__init__(daemon=True)
@@ -68,61 +76,161 @@ class Saboteur(threading.Thread):
     def watch(self, step, outputs):
         self.steps.append(step)
         self._moved_on.set()
-        if self._last_step is None and self.done.total() == self._faults:
+        if self._last_step is None and not self.is_alive():
             self._last_step = step + STEPS_AFTER_THE_LAST_FAULT
         return step == self._last_step
 
+    def repertoire(self):
+        return [*[self.kill, self.pause, self.kill, self.kill_while_paused] * 3, self.freeze]
+
+    def after_progress(self):
+        pass
+
     def run(self):
-        faults = [self.kill, self.pause, self.kill, self.kill_while_paused, self.kill, self.freeze]
-        for number in range(self._faults):
-            if number % 3 != 2:
+        while (number := self.done.total()) < self._faults:
+            if number % 3 == 0:
                 self._moved_on.clear()
                 self._moved_on.wait()
-            time.sleep(self._random.uniform(0, 0.1))
-            fault = faults[number % len(faults)]
-            while not self._strike(fault):
-                time.sleep(0.05)
-            self.done[fault.__name__.replace("_", " ")] += 1
+                self.after_progress()
+            time.sleep(self._random.uniform(0, 0.05))
+            faults = self.repertoire()
+            with contextlib.suppress(ProcessLookupError, replica.ReplicaLostError):  # it had gone
+                (fault := faults[number % len(faults)])()
+                self.done[fault.__name__.replace("_", " ")] += 1
 
-    def _strike(self, fault):
+    @contextlib.contextmanager
+    def _victim(self):
         """Through a descriptor, which cannot come to mean another process."""
+        worker = os.pidfd_open(self._random.choice(self._client.devices).pid)
         try:
-            worker = os.pidfd_open(self._random.choice(self._client.devices).pid)
-        except (ProcessLookupError, replica.ReplicaLostError):
-            return False
-        try:
-            fault(lambda number: signal.pidfd_send_signal(worker, number))
-        except ProcessLookupError:
-            return False
+            yield lambda number: signal.pidfd_send_signal(worker, number)
         finally:
             os.close(worker)
-        return True
 
-    def kill(self, send):
-        send(self._random.choice([signal.SIGKILL, signal.SIGTERM]))
+    def kill(self):
+        with self._victim() as send:
+            send(self._random.choice([signal.SIGKILL, signal.SIGTERM]))
 
-    def pause(self, send):
-        send(signal.SIGSTOP)
-        time.sleep(self._random.uniform(0.01, 0.5))
-        with contextlib.suppress(ProcessLookupError):  # it was too slow to obey a stop
-            send(signal.SIGCONT)
+    def pause(self, then=signal.SIGCONT):
+        with self._victim() as send:
+            send(signal.SIGSTOP)
+            time.sleep(0.5 * self._random.random() ** 3)
+            with contextlib.suppress(ProcessLookupError):  # it was too slow to obey a stop
+                send(then)
 
-    def kill_while_paused(self, send):
-        self.pause(lambda number: send(signal.SIGKILL if number == signal.SIGCONT else number))
+    def kill_while_paused(self):
+        self.pause(signal.SIGKILL)
 
-    def freeze(self, send):
-        send(signal.SIGSTOP)
+    def freeze(self):
+        with self._victim() as send:
+            send(signal.SIGSTOP)
 
 
-class Recoveries(logging.Handler):
-    count = 0
+class HostSaboteur(Saboteur):
+    """Also takes hosts away, down to the last, and brings them back."""
+
+    def __init__(self, client, faults, seed, hosts):
+        super().__init__(client, faults, seed)
+        self._hosts = hosts
+
+    def repertoire(self):
+        a, b, c, d, *_, freeze = super().repertoire()
+        return [a, self.lose_host, b, c, d, self.lose_host, a, b, freeze, c, d, self.freeze_host, a]
+
+    def lose_host(self):
+        self._take_host(signal.SIGKILL)
+
+    def freeze_host(self):
+        self._take_host(signal.SIGSTOP)
+
+    def _take_host(self, number):
+        self._hosts.take(self._random.choice(sorted(self._hosts.present)), number)
+
+    def after_progress(self):
+        """A host comes back once the last has trained alone, and sometimes sooner."""
+        absent, present = sorted(self._hosts.absent), self._hosts.present
+        if absent and self._random.random() < (1 if len(present) == 1 else 0.5):
+            self._hosts.bring(self._random.choice(absent))
+
+
+class Hosts:
+    """An agent with one device for each replica, each under a host name of its own."""
+
+    def __init__(self, commands, count):
+        self._commands = commands
+        self.present, self.absent = {}, dict.fromkeys(f"host{number}" for number in range(count))
+        for name in list(self.absent):
+            self.bring(name)
+
+    def take(self, name, number):
+        self.absent[name] = agent = self.present.pop(name)
+        agent.send_signal(number)
+        if number == signal.SIGKILL:
+            agent.wait()
+
+    def bring(self, name):
+        if (agent := self.absent.pop(name)) and agent.returncode is None:
+            agent.send_signal(signal.SIGCONT)
+        else:
+            agent = self._commands.worker(name, "--devices", 1)
+        self.present[name] = agent
+
+
+class Tally(logging.Handler):
+    """Counts the recoveries, and the moves to and from crowded hosts."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
 
     def emit(self, record):
-        self.count += record.name == "replica.training"
+        signs = {"going on from": "recoveries", "no spare": "moves", "spreading out": "spreads"}
+        self.counts.update(kind for sign, kind in signs.items() if sign in record.getMessage())
 
 
 def bits(tree):
     return [(leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in replica.tree_leaves(tree)]
+
+
+def disturb(options, folder):
+    with contextlib.ExitStack() as stack:
+        if options.cluster == "local":
+            client = stack.enter_context(replica.local_cluster(options.replicas))
+            saboteur = Saboteur(client, options.faults, options.seed)
+        else:
+            commands = stack.enter_context(Commands(folder))
+            commands.serve("--replicas", options.replicas)
+            hosts = Hosts(commands, options.replicas)
+            client = stack.enter_context(replica.connect(commands.address, keys=commands.keys))
+            saboteur = HostSaboteur(client, options.faults, options.seed, hosts)
+        saboteur.start()
+        saving = {"checkpoint": Path(folder, "run"), "checkpoint_every": 50, "max_failures": 20}
+        return train(client, saboteur.watch, **saving), saboteur
+
+
+def compare(options):
+    os.environ.update(SECONDS)
+    logging.getLogger("replica").addHandler(tally := Tally())
+    logging.getLogger("replica").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        disturbed, saboteur = disturb(options, folder)
+    steps = len(saboteur.steps)
+    with replica.local_cluster(options.replicas) as client:
+        calm = train(client, lambda step, outputs: step == steps - 1)
+
+    done = ", ".join(f"{count} x {fault}" for fault, count in saboteur.done.items())
+    outcomes = ", ".join(f"{count} {kind}" for kind, count in tally.counts.items())
+    lines = [f"{options.cluster}: {steps:,} steps; {done}; {outcomes}"]
+    checks = {
+        f"all {options.faults} faults struck": saboteur.done.total() == options.faults,
+        "the run recovered": tally.counts["recoveries"] > 0,
+        "the callback saw each step once": saboteur.steps == list(range(steps)),
+        "the state has the same bits": bits(disturbed[0]) == bits(calm[0]),
+        "the outputs have the same bits": bits(disturbed[1]) == bits(calm[1]),
+    }
+    lines += (f"{'ok' if holds else 'FAILED'}: {claim}" for claim, holds in checks.items())
+    print("\n".join(lines))
+    return 0 if all(checks.values()) else 1
 
 
 def main():
@@ -130,29 +238,14 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--replicas", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cluster", choices=("local", "hosts"), help="strike only this kind")
     options = parser.parse_args()
-    os.environ["REPLICA_HEARTBEAT_SECONDS"] = str(HEARTBEAT_SECONDS)
-    logging.getLogger("replica").addHandler(recoveries := Recoveries(logging.WARNING))
-
-    with replica.local_cluster(options.replicas) as client, tempfile.TemporaryDirectory() as folder:
-        saboteur = Saboteur(client, options.faults, options.seed)
-        saboteur.start()
-        disturbed = train(client, saboteur.watch, checkpoint=folder, checkpoint_every=200)
-    steps = len(saboteur.steps)
-    with replica.local_cluster(options.replicas) as client:
-        calm = train(client, lambda step, outputs: step == steps - 1)
-
-    done = ", ".join(f"{count} x {fault}" for fault, count in saboteur.done.items())
-    print(f"{steps:,} steps on {options.replicas} replicas; {done}; {recoveries.count} recoveries")
-    checks = {
-        "the run recovered": recoveries.count > 0,
-        "the callback saw each step once": saboteur.steps == list(range(steps)),
-        "the state has the same bits": bits(disturbed[0]) == bits(calm[0]),
-        "the outputs have the same bits": bits(disturbed[1]) == bits(calm[1]),
-    }
-    for claim, holds in checks.items():
-        print(f"{'ok' if holds else 'FAILED'}: {claim}")
-    return 0 if all(checks.values()) else 1
+    if options.cluster:
+        return compare(options)
+    shares = {"local": options.faults // 2, "hosts": options.faults - options.faults // 2}
+    commands = ([*sys.argv, f"--cluster={kind}", f"--faults={n}"] for kind, n in shares.items())
+    runs = [subprocess.Popen([sys.executable, *command]) for command in commands]
+    return max(abs(run.wait()) for run in runs)
 
 
 if __name__ == "__main__":

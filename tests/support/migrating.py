@@ -20,7 +20,8 @@ def step(state, batch, mask):
     params, key, noise = state
     key, drawing = replica.random.split(key)
     noise = 0.9 * noise + replica.random.normal(drawing, noise.shape)
-    params, value = travelling.step(params, (batch[0] + 0.01 * noise, batch[1]), mask)
+    weights = mask * (20 / replica.psum(np.sum(mask)))
+    params, value = travelling.step(params, (batch[0] + 0.01 * noise, batch[1]), weights)
     return (params, key, noise), value
 
 
@@ -34,7 +35,7 @@ def trained(client, callback, checkpoint=None):
     result = client.run_steps(
         step,
         (params, replica.PerReplica(keys), replica.PerReplica(noise)),
-        replica.Dataset(travelling.samples(), batch_size=50, epochs=None, shuffle=0),
+        replica.Dataset(travelling.samples(), max(50, client.replicas), epochs=None, shuffle=0),
         callback=callback,
         keep_outputs=True,
         checkpoint=checkpoint,
