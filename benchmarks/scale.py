@@ -5,7 +5,8 @@ python benchmarks/scale.py --real 256 [--hosts 16]
 
 The first drives `replica serve` and a real client over encrypted loopback connections, one for each
 worker and agent. Those are stand-ins that answer at once, 32 to a host. It counts the CPU time of
-all the coordinator's threads.
+all the coordinator's threads, which include ZeroMQ's for handshakes and encryption, and that of the
+busiest, which bounds the delay where each has a core.
 
 The second has real workers in network namespaces train, lose a host and regain it. It needs root,
 iproute2 and nftables.
@@ -21,6 +22,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,7 +58,8 @@ class StandIns(threading.Thread):
         self._address, self._keys = address, keys
         self._context, self._poller = zmq.Context(), zmq.Poller()
         self._context.max_sockets = 1 << 14
-        self._peers: dict[zmq.Socket, tuple[int, Message]] = {}  # each one's host and heartbeat
+        self._peers: dict[zmq.Socket, int] = {}  # each one's host
+        self._offers: dict[zmq.Socket, Message] = {}  # of the agents, which repeat them
         self._present: frozenset[int] = frozenset()
         self.hosts, self.is_over, self.received_bytes = self._present, False, 0
 
@@ -65,10 +68,10 @@ class StandIns(threading.Thread):
         while not self.is_over:
             self._follow(self.hosts)
             if time.monotonic() >= due:
-                due = time.monotonic() + 0.9
-                for socket, (_, heartbeat) in self._peers.items():
-                    _send(socket, heartbeat)
-            for socket, _ in self._poller.poll(20) if self._peers else time.sleep(0.01) or ():
+                due = time.monotonic() + 0.5
+                for agent, offer in self._offers.items():
+                    _send(agent, offer)
+            for socket, _ in self._poller.poll(20):
                 while socket in self._peers and socket.get(zmq.EVENTS) & zmq.POLLIN:
                     parts = socket.recv_multipart()
                     self.received_bytes += sum(map(len, parts))
@@ -79,31 +82,33 @@ class StandIns(threading.Thread):
         for host in sorted(hosts - self._present):
             name, target = f"{host} at {time.monotonic()}", native_target().name
             offer = messages.Offer(name, f"node{host}", PER_HOST, target, MEMORY_BYTES)
-            self._connect(host, offer, offer)
+            self._offers[self._connect(host, offer)] = offer
         if self._present - hosts:
-            for socket in [socket for socket, peer in self._peers.items() if peer[0] not in hosts]:
+            for socket in [socket for socket, host in self._peers.items() if host not in hosts]:
                 self._disconnect(socket)
         self._present = hosts
 
-    def _connect(self, host: int, greeting: Message, heartbeat: Message) -> None:
+    def _connect(self, host: int, greeting: Message) -> zmq.Socket:
         socket, keys = self._context.socket(zmq.DEALER), self._keys
         socket.curve_serverkey, socket.curve_publickey = keys.listener_public, keys.dialer_public
         socket.curve_secretkey = keys.dialer_secret
         socket.connect(self._address)
         self._poller.register(socket, zmq.POLLIN)
-        self._peers[socket] = host, heartbeat
+        self._peers[socket] = host
         _send(socket, greeting)
+        return socket
 
     def _disconnect(self, socket: zmq.Socket) -> None:
         self._poller.unregister(socket)
         del self._peers[socket]
+        self._offers.pop(socket, None)
         socket.close(linger=0)
 
     def _serve(self, socket: zmq.Socket, message: Message) -> None:
         match message:
             case messages.StartWorker(name):
-                host = self._peers[socket][0]
-                self._connect(host, messages.Hello(name, _worker_on(host)), messages.Heartbeat())
+                host = self._peers[socket]
+                self._connect(host, messages.Hello(name, _worker_on(host)))
             case messages.Failure():
                 self._disconnect(socket)
             case messages.ProbeWorker(request) | messages.StopRun(request):
@@ -126,9 +131,10 @@ def _worker_on(host: int) -> messages.WorkerInfo:
     return messages.WorkerInfo(f"node{host}", pid, native_target().name, *sizes, *where)
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> Counter[str]:
+    """That of each of a process's threads."""
     files = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+    return Counter({file.parent.name: int(file.read_text().split()[0]) / 1e9 for file in files})
 
 
 def coordinator_costs(replicas: int) -> dict[str, float]:
@@ -138,7 +144,9 @@ def coordinator_costs(replicas: int) -> dict[str, float]:
     def counting(label: str, times: float = 1) -> Iterator[None]:
         before = cpu_seconds(server.pid)
         yield
-        costs[f"{label}, s"] = (cpu_seconds(server.pid) - before) / times
+        spent = cpu_seconds(server.pid) - before
+        costs[f"{label}, s"] = spent.total() / times
+        costs[f"{label}, busiest thread's s"] = max(spent.values()) / times
 
     def hosts_in_use() -> int:
         return len({device.host for device in client.devices})
@@ -177,11 +185,11 @@ def coordinator_costs(replicas: int) -> dict[str, float]:
 def print_growth(table: dict[int, dict[str, float]]) -> None:
     """The last column is the power of the replica count by which the last step has grown."""
     sizes = sorted(table)
-    print(f"{'replicas':34}", *(f"{size:>9,}" for size in sizes), "   growth")
+    print(f"{'replicas':46}", *(f"{size:>9,}" for size in sizes), "   growth")
     for label in table[sizes[0]]:
         row = [table[size][label] for size in sizes]
         powers = np.diff(np.log(row)) / np.diff(np.log(sizes))
-        print(f"{label:34}", *(f"{x:9.3f}" for x in row), *(f"   n^{x:.2f}" for x in powers[-1:]))
+        print(f"{label:46}", *(f"{x:9.3f}" for x in row), *(f"   n^{x:.2f}" for x in powers[-1:]))
 
 
 def proportional_bytes(pid: int) -> int:
@@ -199,7 +207,7 @@ def with_real_workers(replicas: int, host_count: int) -> dict[str, float]:
         while len(set(line := training.stdout.readline().split())) != expected_hosts:
             assert line, commands.log.read_text()[-4000:]
         costs[f"{label}, s"] = time.monotonic() - began
-        costs[f"{label}, coordinator's s"] = cpu_seconds(server.pid) - before
+        costs[f"{label}, coordinator's s"] = (cpu_seconds(server.pid) - before).total()
 
     with tempfile.TemporaryDirectory() as folder, namespaces.hosts(host_count) as hosts:
         where = {"REPLICA_ADDRESS": hosts[0].ip, "REPLICA_KEYS": f"{folder}/keys"}

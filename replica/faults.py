@@ -109,6 +109,8 @@ class SlowLink(Fault):
 class Partition(Fault):
     """A fault in which nothing passes between some hosts and the rest. It can only be simulated.
 
+    If it lasts, those hosts are lost, and their replicas move to the others until it heals.
+
     Attributes:
         hosts: The numbers of the hosts that are cut off; the client is on host 0. By default the
             seed picks one that has a replica.

@@ -29,10 +29,14 @@ _MESSAGES_PER_TURN = 256  # so that a flood cannot keep the clock from being rea
 
 
 class Launcher(Protocol):
-    """Starts and ends workers. After `start`, only the driver's thread calls it."""
+    """Starts and ends workers. After `start`, only the driver's thread calls it.
+
+    One whose workers come through offers needs only some of these methods.
+    """
 
     def start(self, address: str) -> None:
         """Starts the first workers or agents, if it has not already, without waiting for any."""
+        return None
 
     def admit(self, hello: Hello) -> int | None:
         """The device of a worker that it has started."""
@@ -40,12 +44,15 @@ class Launcher(Protocol):
 
     def spawn(self, device: int) -> None:
         """Starts a replacement, if it can. An error counts as a failed start."""
+        return None
 
     def kill(self, device: int) -> None:
         """Ends the device's worker, if it has one, and reports no exit for it."""
+        return None
 
     def close(self) -> None:
         """Ends all workers."""
+        return None
 
     def descriptors(self) -> Iterable[int]:
         """File descriptors that become readable when `poll` has an event."""

@@ -16,7 +16,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from compiler.lir.target import target_named
+from compiler.lir.target import TARGETS
 from placer.apportionment import HostCapacity, apportion, describe_placement
 from placer.placement import WorkerLocation, natural_order, place
 from replica.coordinator.membership import Membership
@@ -200,8 +200,9 @@ class HostPool:
         """An agent whose CPU is too old for the client's code stands by for the next client."""
         if home.devices or not home.offer.is_agent:
             return True
-        needed = {program.target for program in self._programs.values() if program.target}
-        return all(target_named(home.offer.target).runs(target_named(name)) for name in needed)
+        needed = {program.target for program in self._programs.values()}
+        own = next((target for target in TARGETS if target.name == home.offer.target), None)
+        return all(own and own.runs(target) for target in TARGETS if target.name in needed)
 
     def _worker_bytes(self, offer: Offer) -> int:
         programs = (program.memory_bytes for program in self._programs.values())

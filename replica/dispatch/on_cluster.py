@@ -144,9 +144,11 @@ def _fetch(
     arrays = [aligned_array(shape.dims, shape.dtype) for shape in shapes]
     shards = list(map(Sharding.shards, shardings, arrays))
     first_copies = [set(sharding.groups[0]) for sharding in shardings]
+    downloads = []
     for index, replica in enumerate(members):
         read = [n for n, holders in enumerate(first_copies) if index in holders]
-        download_into([handles[n] for n in read], replica, [[shards[n][index]] for n in read])
+        downloads.append(([handles[n] for n in read], replica, [[shards[n][index]] for n in read]))
+    download_into(downloads)
     return arrays
 
 

@@ -44,24 +44,25 @@ def put_rows(
 
 def fetch_rows(arrays: Sequence[ShardedArray], stacks: Sequence[Array]) -> None:
     """Fills row r of each stack from replica r. A stack with one row is read from replica 0."""
-    tall = [n for n, stack in enumerate(stacks) if len(stack) > 1]
+    tall, downloads = [n for n, stack in enumerate(stacks) if len(stack) > 1], []
     for replica in range(max(map(len, stacks), default=0)):
         read = tall if replica else range(len(stacks))
         rows = [[stacks[n][replica, ...]] for n in read]
-        download_into([arrays[n].data for n in read], replica, rows)
+        downloads.append(([arrays[n].data for n in read], replica, rows))
+    download_into(downloads)
 
 
 def fetch_distinct_rows(array: ShardedArray, first_row: Array) -> Array:
     """All rows of an array, or only the first if the others equal it. None is read twice."""
+    firsts: dict[bytes, int] = {}
     digests = Digests([array.data]).result()
-    if len(set(digests)) == 1:
+    sources = [firsts.setdefault(digest, replica) for replica, digest in enumerate(digests)]
+    if len(firsts) == 1:
         return first_row
-    stack, sources = np.repeat(first_row, len(digests), 0), {digests[0]: 0}
-    for replica, digest in enumerate(digests):
-        if (source := sources.setdefault(digest, replica)) < replica:
-            stack[replica] = stack[source]
-        elif replica:
-            download_into([array.data], replica, [[stack[replica, ...]]])
+    stack = np.repeat(first_row, len(sources), 0)
+    download_into(([array.data], r, [[stack[r, ...]]]) for r in firsts.values() if r)
+    for replica, source in enumerate(sources):
+        stack[replica] = stack[source]
     return stack
 
 

@@ -24,7 +24,7 @@ from transport.net.network import PeerNetwork
 from transport.threads import service_thread
 
 _POLL_MILLISECONDS = 500
-_HEARTBEAT_SECONDS = 0.9
+_HEARTBEAT_SECONDS = 1.2  # with nothing sent; a worker that answers its probes need send no more
 
 
 class CoordinatorConnection(Protocol):
@@ -76,9 +76,9 @@ def serve(
             termination.poll()
             if (now := time.monotonic()) >= due:
                 outbox.put(heartbeat)
-                due = now + _HEARTBEAT_SECONDS
             for packet in itertools.chain.from_iterable(map(codec.fragment, outbox.drain())):
                 connection.send(packet)
+                due = now + _HEARTBEAT_SECONDS
             match _next_message(connection):
                 case None:
                     poller.poll(_POLL_MILLISECONDS)

@@ -308,9 +308,9 @@ def upload(
     layout = layout or epoch.layout(tuple(map(shape_of, values)))
     blocks = epoch.device.allocator.allocate_all(layout.allocation.sizes, layout.share)
     data = GlobalData(layout, blocks, layout.allocation.offsets(blocks))
-    for replica, (value, shape) in enumerate(zip(values, layout.shapes)):
+    for replica, shape in enumerate(layout.shapes):
         _log.debug("transfer of %s to replica %d as data handle %d", shape, replica, data._number)
-        epoch.access(replica).store(_placed(data, replica, flatten(value)))
+    epoch.store_each((r, _placed(data, r, flatten(value))) for r, value in enumerate(values))
     return data
 
 
@@ -321,7 +321,7 @@ def download(
     replica = _replica_index(data, replica)
     shape, packing = data._layout.shapes[replica], data._layout.packings[replica]
     leaves = (packing if layout is None else packing_of(apply_layout(shape, layout))).empty()
-    download_into([data], replica, [leaves])
+    download_into([([data], replica, [leaves])])
     return unflatten(shape, leaves)
 
 
@@ -338,27 +338,30 @@ def download_stacked(data: GlobalData, replicas: Sequence[int] | None = None) ->
                 f"holds {shape}, but replica {replica} holds {shapes[replica]}"
             )
     stacks = [np.empty((len(replicas), *leaf.dims), leaf.dtype) for leaf in shape.leaves()]
-    for row, replica in enumerate(replicas):
-        download_into([data], replica, [[stack[row, ...] for stack in stacks]])
+    download_into(([data], r, [[x[row, ...] for x in stacks]]) for row, r in enumerate(replicas))
     return unflatten(shape, stacks)
 
 
 def download_into(
-    handles: Sequence[GlobalData], replica: int, targets: Sequence[Sequence[Array]]
+    downloads: Iterable[tuple[Sequence[GlobalData], int, Sequence[Sequence[Array]]]],
 ) -> None:
-    """Copies a replica's values to lists of arrays that are shaped as their leaves.
+    """Copies values to arrays, in one transfer that holds only some megabytes at a time.
 
-    It is one transfer, which holds only a few megabytes at a time.
+    Each download has handles of one epoch, a replica, and for each handle its leaves' targets.
     """
-    _pinned, placed = [], []
-    for data, leaves in zip(handles, targets):
-        check_live(data)
-        _pinned.append(pin(data))
-        shape = data._layout.shapes[replica]
-        _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, data._number)
-        placed += _placed(data, replica, leaves)
-    if placed:
-        for target, stored in (epoch := data._layout.epoch).access(replica).scan(placed):
+    _pinned, parts = [], []
+    for handles, replica, targets in downloads:
+        placed = []
+        for data, leaves in zip(handles, targets):
+            check_live(data)
+            _pinned.append(pin(data))
+            shape, number = data._layout.shapes[replica], data._number
+            _log.debug("transfer of %s from replica %d of data handle %d", shape, replica, number)
+            placed += _placed(data, replica, leaves)
+        if placed:
+            parts.append((replica, placed))
+    if parts:
+        for target, stored in (epoch := data._layout.epoch).scan_each(parts):
             target[...] = stored
         if epoch.failure:  # these bytes may have come from the lost worker's replacement
             raise _lost_error(data)

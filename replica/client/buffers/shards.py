@@ -29,8 +29,8 @@ def put_shards(
     layouts = [epoch.shard_layout(members, shards[0].dtype, shards[0].shape) for shards in arrays]
     sizes, share = [layout.sizes[0] for layout in layouts], layouts[0].share if layouts else 1
     blocks = epoch.device.allocator.allocate_all(sizes, share)
-    for replica, shards in zip(members, zip(*arrays)):
-        write_shards(epoch, replica, blocks, shards)
+    offsets = [block.offset for block in blocks]
+    epoch.store_each((r, list(zip(offsets, shards))) for r, shards in zip(members, zip(*arrays)))
     return global_data.arrays_in(blocks, layouts)
 
 

@@ -17,13 +17,14 @@ import numpy as np
 from compiler.errors import DeadlineExceededError, ReplicaError
 from compiler.hlo.shape import Shape
 from placer.assignment import DeviceAssignment
+from replica.client.devices import message_access
 from replica.client.devices.allocator import AllocationPlan, Block, BlockAllocator
 from replica.client.devices.launch_gate import LaunchGate
-from replica.client.devices.message_access import MessageAccess
+from replica.client.devices.message_access import MessageAccess, Parts
 from replica.client.devices.stale_queues import StaleQueues
 from replica.client.session import Session
 from replica.coordinator.membership import tabulate
-from replica.device_access import DeviceAccess, SharedAccess
+from replica.device_access import DeviceAccess, Pairs, SharedAccess
 from replica.protocol import messages
 from replica.protocol.messages import Failure, WorkerInfo
 from replica.protocol.packing import EMPTY, packing_of
@@ -192,6 +193,25 @@ class DeviceEpoch:
         accesses = self._accesses
         self.check()
         return accesses[replica]
+
+    def scan_each(self, parts: Parts) -> Pairs:
+        """As `DeviceAccess.scan`, for each of several replicas."""
+        if self.device.session.link.shares_memory:
+            return (pair for r, arrays in parts for pair in self.access(r).scan(arrays))
+        return message_access.scan_each(self.device.session, self._by_device(parts))
+
+    def store_each(self, parts: Parts) -> None:
+        """As `DeviceAccess.store`, for each of several replicas."""
+        if self.device.session.link.shares_memory:
+            for replica, arrays in parts:
+                self.access(replica).store(arrays)
+        else:
+            message_access.store_each(self.device.session, self._by_device(parts))
+
+    def _by_device(self, parts: Parts) -> Parts:
+        for replica, arrays in parts:
+            self.check()
+            yield self.device.ordinals[replica], arrays
 
     def open_launch_queue(self, members: tuple[int, ...]) -> LaunchQueue | None:
         """Adds the queue for direct launches on these replicas, if their memory is at hand."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,8 +19,10 @@ from replica.protocol import messages
 from replica.protocol.messages import Dequeue, DeviceRequest, Enqueue, HeapRange, Message, Values
 from replica.protocol.packing import arrays_of
 
+Parts: TypeAlias = Iterable[tuple[int, Sequence[Placed]]]  # of a transfer, by device or replica
+
 _PIECE_BYTES = 8 << 20  # heartbeats share the socket, and must not wait long behind data
-_PIECES_IN_FLIGHT = 4
+_BYTES_IN_FLIGHT, _PIECES_IN_FLIGHT = 32 << 20, 256
 _CHECK_SECONDS = 0.05
 
 
@@ -39,14 +44,10 @@ class MessageAccess:
         self.store([(offset, target)])
 
     def scan(self, arrays: Sequence[Placed]) -> Pairs:
-        batches = list(in_batches(arrays, _PIECE_BYTES))
-        answers = self._pipelined(messages.Read(_ranges(batch)) for batch in batches)
-        for batch, [answer] in zip(batches, answers):
-            yield from _beside(batch, np.frombuffer(answer.data, np.uint8))
+        return scan_each(self._session, [(self._device, arrays)])
 
     def store(self, arrays: Sequence[Placed]) -> None:
-        for _ in self._pipelined(map(_write, in_batches(arrays, _PIECE_BYTES))):
-            pass
+        store_each(self._session, [(self._device, arrays)])
 
     def release(self, offset: int, size: int) -> None:
         self._session.ask(DeviceRequest, self._device, messages.Release(offset, size))
@@ -64,14 +65,6 @@ class MessageAccess:
 
     def close_infeed(self) -> None:
         self._session.call(DeviceRequest, self._device, messages.CloseInfeed())
-
-    def _pipelined(self, operations: Iterator[Message]) -> Iterator[Results]:
-        answers = []
-        for operation in operations:
-            answers.append(self._session.ask(DeviceRequest, self._device, operation))
-            if len(answers) == _PIECES_IN_FLIGHT:
-                yield self._session.result(answers.pop(0))
-        yield from map(self._session.result, answers)
 
     def _await(self, call: Enqueue | Dequeue, check: Check) -> Results:
         answer = self._session.ask(DeviceRequest, self._device, call)
@@ -91,6 +84,38 @@ class MessageAccess:
         return answer.result()
 
 
+def scan_each(session: Session, parts: Parts) -> Pairs:
+    """As `DeviceAccess.scan`, for each of several devices."""
+    for batch, [answer] in _pipelined(session, parts, lambda batch: messages.Read(_ranges(batch))):
+        yield from _beside(batch, np.frombuffer(answer.data, np.uint8))
+
+
+def store_each(session: Session, parts: Parts) -> None:
+    """As `DeviceAccess.store`, for each of several devices."""
+    for _ in _pipelined(session, parts, _write):
+        pass
+
+
+def _pipelined(
+    session: Session, parts: Parts, operation_on: Callable[[list[Placed]], Message]
+) -> Iterator[tuple[list[Placed], Results]]:
+    """Gives each piece with its answer. Many are under way, so no device costs a round trip."""
+    asked, room = deque[tuple[list[Placed], Future[Results]]](), _BYTES_IN_FLIGHT
+    for device, arrays in parts:
+        for batch in in_batches(arrays, _PIECE_BYTES):
+            asked.append((batch, session.ask(DeviceRequest, device, operation_on(batch))))
+            room -= _total_bytes(batch)
+            while room <= 0 or len(asked) == _PIECES_IN_FLIGHT:
+                oldest, answer = asked.popleft()
+                room += _total_bytes(oldest)
+                yield oldest, session.result(answer)
+    yield from ((batch, session.result(answer)) for batch, answer in asked)
+
+
+def _total_bytes(batch: list[Placed]) -> int:
+    return sum(array.nbytes for _, array in batch)
+
+
 def _ranges(batch: list[Placed]) -> tuple[HeapRange, ...]:
     return tuple((offset, array.nbytes) for offset, array in batch)
 
@@ -102,7 +127,7 @@ def _beside(batch: list[Placed], data: Array) -> Pairs:
 
 
 def _write(batch: list[Placed]) -> Message:
-    data = np.empty(sum(array.nbytes for _, array in batch), np.uint8)
+    data = np.empty(_total_bytes(batch), np.uint8)
     for array, target in _beside(batch, data):
         target[...] = array
     return messages.Write(_ranges(batch), data)

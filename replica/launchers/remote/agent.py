@@ -20,6 +20,7 @@ from replica.launchers.local.cluster import WorkerProcess, describe_exit, worker
 from replica.launchers.remote.addresses import later_port
 from replica.protocol import codec, messages
 from replica.protocol.messages import Message
+from transport.messages.descriptors import raise_descriptor_limit
 from transport.messages.keys import Keys
 from transport.messages.sockets import Dialer
 
@@ -46,6 +47,7 @@ class Agent:
         host: str | None = None,
     ) -> None:
         limits.check_host(devices)
+        raise_descriptor_limit()  # it may be asked for more workers than that
         self._coordinator, self._keys, self._threads = coordinator, keys, threads
         self._listen, host = listen, host or machine.host_name()
         self._environment = worker_environment() | {"REPLICA_HOST": host}

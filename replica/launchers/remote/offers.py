@@ -20,7 +20,7 @@ from transport.messages.sockets import Listener
 DISMISSED = Failure.of(
     FailedPreconditionError("the coordinator has lost touch with this process, and given it up")
 )
-_STANDBY_SECONDS = 3.0  # of silence; a worker without a device says Hello every second
+_STANDBY_SECONDS = 4.0  # of silence; a worker without a device keeps saying Hello
 _CHECK_SECONDS = 0.25
 _LONGEST_CHECK_SECONDS = 2.0  # after a longer gap, this process was itself held up
 _STARTED = "started:"  # begins the name of each worker that an agent is told to start
@@ -68,7 +68,7 @@ class OfferDriver(CoordinatorDriver):
                 for device in map(self._started.get, names):
                     if device is not None and device not in self._peers:
                         self._handle(events.Busy(device))
-            case Heartbeat():  # once a second, however much else it sends
+            case Heartbeat():  # which it sends once it has nothing else to say
                 self._send_to_peer(peer, DISMISSED)
 
     def _admit(self, peer: bytes, hello: Hello) -> None:

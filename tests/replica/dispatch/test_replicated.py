@@ -9,8 +9,9 @@ from clusters import assert_same
 import replica
 from replica.api import core_of
 from replica.client.buffers import digests
-from replica.client.devices.message_access import MessageAccess
+from replica.client.session import Session
 from replica.dispatch.replicated import put_rows
+from replica.protocol.messages import Read, Write
 from replica.training.state import TrainingState
 
 RANDOM = np.random.default_rng(0)
@@ -33,17 +34,16 @@ def client():
 @pytest.fixture
 def moved(monkeypatch):
     """The bytes that the client has stored and read."""
-    moved = {"store": 0, "scan": 0}
+    moved, ask = {"up": 0, "down": 0}, Session.ask
 
-    def count(name, method):
-        def counted(access, arrays):
-            moved[name] += sum(array.nbytes for _, array in arrays)
-            return method(access, arrays)
+    def counted(session, kind, *fields):
+        match fields:
+            case _, Write(ranges) | Read(ranges) as operation:
+                way = "up" if isinstance(operation, Write) else "down"
+                moved[way] += sum(size for _, size in ranges)
+        return ask(session, kind, *fields)
 
-        monkeypatch.setattr(MessageAccess, name, counted)
-
-    count("store", MessageAccess.store)
-    count("scan", MessageAccess.scan)
+    monkeypatch.setattr(Session, "ask", counted)
     return moved
 
 
@@ -73,4 +73,4 @@ def test_rows_that_differ_in_the_sign_of_one_zero_are_kept(
     arrays = put_rows(core_of(client), [same[np.newaxis], rows])
     fetched = TrainingState.of((same, rows[0]), 3).fetch(arrays, exact=True)
     assert_same(tuple(fetched.stacks), (same[np.newaxis], rows))
-    assert moved["scan"] == same.nbytes + 2 * rows[0].nbytes
+    assert moved["down"] == same.nbytes + 2 * rows[0].nbytes
