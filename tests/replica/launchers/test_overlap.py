@@ -7,6 +7,7 @@ from by_hand import Commands
 
 import replica
 from replica.frontend.tracer.tracing import trace
+from replica.trees import tree_leaves
 
 HOSTS = "near", "near", "far"
 
@@ -67,6 +68,19 @@ def test_an_error_between_two_buckets_is_raised_as_itself(client, on_one_host):
     x = layered.rows(3, 200)
     with pytest.raises(IndexError, match="999"):
         client.pmap(checked)(x, np.array([0, 999, 0]))
+    assert layered.trained(client) == on_one_host
+
+
+def test_a_run_that_is_stopped_among_its_buckets_leaves_nothing_behind(client, on_one_host):
+    def endless(params, x):
+        return replica.while_loop(
+            lambda p: p[0][1][0] < 1e30, lambda p: layered.step(p, x, 1)[0], params
+        )
+
+    arguments = layered.weights(), layered.rows(layered.ROWS)
+    program = client.compile(trace(endless, *arguments, replicas=3).computation)
+    with pytest.raises(replica.DeadlineExceededError):
+        client.execute(program, tree_leaves(arguments), timeout=0.05)
     assert layered.trained(client) == on_one_host
 
 
