@@ -1,6 +1,6 @@
 """`run_steps` beside JAX, Open MPI and PyTorch DDP; the cost of feeding; memory in a long run.
 
-python benchmarks/training.py [SECTION ...] [--peers jax jax-scan mpi ddp]
+python benchmarks/training.py [SECTION ...] [--peers jax jax-scan mpi ddp] [--turns 3]
 """
 
 import argparse
@@ -130,23 +130,33 @@ def time_peer(peer: str) -> list[float]:
     return [float(seconds) for seconds, *_ in results]
 
 
+def time_replica() -> list[float]:
+    with replica.local_cluster(REPLICAS) as client:
+        trainers = [streamed(client, problem) for problem in PROBLEMS]
+        for problem, train in zip(PROBLEMS, trainers):
+            check("replica", problem, train(1))
+        return list(map(seconds_per_step, trainers, PROBLEMS))
+
+
+def is_installed(peer: str) -> bool:
+    has_launcher = peer != "mpi" or shutil.which("mpirun")
+    return bool(importlib.util.find_spec(PEERS[peer][1]) and has_launcher)
+
+
 def sgd(options: argparse.Namespace) -> None:
+    """Each one's best of several turns, as a shared host has slow spells of many seconds."""
     print("Microseconds for an SGD step on two replicas, and how many times faster replica is")
     print(f"{'':28}", *(f"{problem!s:>32}" for problem in PROBLEMS))
-    ours = []
-    with replica.local_cluster(REPLICAS) as client:
-        for problem in PROBLEMS:
-            train = streamed(client, problem)
-            check("replica", problem, train(1))
-            ours.append(seconds_per_step(train, problem))
+    peers = list(filter(is_installed, options.peers))
+    turns = [[time_replica(), *map(time_peer, peers)] for _ in range(options.turns)]
+    ours, *theirs = np.min(turns, 0)
     print(f"{'replica, run_steps':28}", *(f"{seconds * 1e6:23,.1f}{'':9}" for seconds in ours))
+    for peer, times in zip(peers, theirs):
+        cells = (f"{s * 1e6:23,.1f} {s / own:7.2f}x" for s, own in zip(times, ours))
+        print(f"{PEERS[peer][0]:28}", *cells)
     for peer in options.peers:
-        name, module = PEERS[peer]
-        if not importlib.util.find_spec(module) or (peer == "mpi" and not shutil.which("mpirun")):
-            print(f"{name:28} is not installed")
-            continue
-        cells = (f"{s * 1e6:23,.1f} {s / own:7.2f}x" for s, own in zip(time_peer(peer), ours))
-        print(f"{name:28}", *cells, flush=True)
+        if peer not in peers:
+            print(f"{PEERS[peer][0]:28} is not installed")
 
 
 def adam_step(state, tokens, axis_name=None):
@@ -315,6 +325,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--turns", type=int, default=3, help="of each contender in sgd")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no section is called {unknown.pop()}")
