@@ -105,7 +105,7 @@ class Dataset:
             self._open = functools.partial(SampleSet, source, self._settings(), threads)
         else:
             self._open = functools.partial(dataclasses.replace, self._make_stream(source))
-        self._source = self._open()
+        self._source: BatchSource = self._open()
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _SETTINGS and name in vars(self):

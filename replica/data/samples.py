@@ -33,14 +33,16 @@ def has_samples(source: Any, is_shuffled: bool) -> bool:
     kind = type(source)
     if isinstance(source, list | deque | bytes) or not hasattr(kind, "__getitem__"):
         return False
-    if not hasattr(kind, "__len__") or not isinstance(source, Iterable):
+    if not hasattr(kind, "__len__") or not issubclass(kind, Iterable):
         return hasattr(kind, "__len__")
     if is_shuffled or hasattr(kind, "__getitems__") or hasattr(kind, "batch"):
         return True
     try:
-        return bool(len(source)) and not Columns.of(source[0], "batch").arrays
+        if len(source):
+            Columns.of(source[0], "batch")
     except InvalidArgumentError:  # it has a label that is a single number, say
         return True
+    return False
 
 
 def _is_array(node: Any) -> bool:

@@ -130,7 +130,7 @@ def _join(rows: Sequence[Array]) -> tuple[Array, Array]:
             raise RowError(number, f"is {reprlib.repr(row.tolist())}, and not a list of numbers")
         if row.size and row.shape[1:] != filled[0].shape[1:]:
             raise RowError(number, f"has items of shape {row.shape[1:]}, unlike the first")
-    values = np.concatenate(filled or rows or [[]])
+    values = np.concatenate(filled or rows or [np.zeros(0)])
     if values.dtype.kind == "f":
         for number, row in enumerate(rows):
             if row.dtype.kind in "iu" and row.astype(values.dtype).tolist() != row.tolist():

@@ -14,7 +14,6 @@ from compiler.hlo.types import Array
 from replica.data.columns import Column, LazyColumn
 from replica.data.indexed import Settings
 from replica.data.order import BlockOrder
-from replica.trees import Tree
 
 # Checkpoints count on the order that these two give.
 _FULL_SHUFFLE_BYTES = 256 << 20  # the most of arrays in chunks, which must then all be cached
@@ -30,7 +29,7 @@ def is_stored_array(value: Any) -> bool:
     return bool(value.shape) and all(isinstance(size, int) for size in value.chunks or ())
 
 
-def stored_columns(array: Any) -> Tree:
+def stored_columns(array: Any) -> StoredArray | dict[str, StoredArray]:
     """The array as a column, or if it holds records, a dict with one for each field."""
     names = array.dtype.names
     return {name: StoredArray(array, name) for name in names} if names else StoredArray(array)
@@ -56,9 +55,8 @@ class StoredArray(LazyColumn):
     def take(self, rows: Array) -> Array:
         if not self.cached_blocks:
             wanted, places = np.unique(rows, return_inverse=True)
-            is_range = wanted[-1] - wanted[0] < 2 * len(wanted)
-            if is_range:
-                return self._read(slice(wanted[0], wanted[-1] + 1))[rows - wanted[0]]
+            if wanted[-1] - wanted[0] < 2 * len(wanted):
+                return self._read(slice(wanted[0], wanted[-1] + 1)).take(rows - wanted[0], axis=0)
             return self._read(wanted)[places]
         taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
         blocks, within = np.divmod(rows, self.block_rows)

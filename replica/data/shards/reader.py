@@ -200,6 +200,8 @@ class _Cursor:
         self._pieces = decoder.read(block, stored, piece_rows)
         self._piece: Piece = ()
         self._start = self._stop = start  # of the piece
+        self._leaves: list[Array] = []  # some of its rows, converted
+        self._converted, self._most_converted = range(0), 2 * piece_rows
 
     def can_reach(self, row: int) -> bool:
         return self._start <= row < self._end
@@ -211,13 +213,17 @@ class _Cursor:
                 if cancelled.is_set():
                     raise CancelledError
                 self._advance()
-            yield self._convert(start, min(stop, self._stop))
-            start = self._stop
+            if start not in self._converted:  # for later windows too, as each call costs time
+                self._converted = range(start, min(start + self._most_converted, self._stop))
+                self._leaves = self._convert(start, self._converted.stop)
+            first = self._converted.start
+            yield [leaf[start - first : stop - first] for leaf in self._leaves]
+            start = self._converted.stop
 
     def _advance(self) -> None:
         first, last = self._stop - self._file_start, self._end - self._file_start - 1
         with self._storage.reading(self._shard.file, f", rows {first:,} to {last:,},"):
-            self._piece = ()
+            self._piece, self._leaves, self._converted = (), [], range(0)
             if (piece := next(self._pieces, None)) is None:
                 raise ValueError("they are missing")
             self._piece, self._start, self._stop = piece, self._stop, self._stop + len(piece[0])

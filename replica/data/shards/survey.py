@@ -25,7 +25,8 @@ from replica.data.shards.formats.csv_files import WIDENING, CsvContents
 from replica.data.shards.formats.decoder import UNNAMED, Contents
 from replica.data.shards.storage import Listed, Storage, is_local, public_name
 
-_T, _U = TypeVar("_T"), TypeVar("_U")
+_T = TypeVar("_T")
+_U = TypeVar("_U")
 
 _REQUESTS = 16  # under way at once, to a remote store
 _SAMPLE_ROWS = 256

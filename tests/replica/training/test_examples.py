@@ -71,6 +71,14 @@ def test_batch_inference_answers_in_file_order(client, tmp_path):
     np.testing.assert_allclose(answers["distance"], distances.min(axis=1), rtol=1e-5)
 
 
+def test_training_on_parquet_shards_learns_and_scores_each_row(client, tmp_path):
+    shards = example("parquet_shards")
+    shards.write_shards(tmp_path)
+    scores = shards.train_and_score(client, tmp_path).to_pydict()
+    assert scores["id"] == list(range(0, 1797, 5))
+    assert np.mean(scores["guess"] == digits()[1][::5]) == np.mean(scores["is_right"]) > 0.93
+
+
 def test_the_manuals_examples_run_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pages = "".join((ROOT / "docs" / page).read_text() for page in ("data.md", "checkpoints.md"))

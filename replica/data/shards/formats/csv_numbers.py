@@ -91,8 +91,8 @@ def _checked(cells: Any, numbers: Any, element: str) -> tuple[str, dict[str, Row
         row = _first(pc.less(numbers, 0)) or 0
         limits[NEGATIVE] = RowError(row, f"is {cells[row]}, but other rows need all 64 bits")
     if max(-low, high) >= _EXACT:
-        for row in pc.indices_nonzero(_matches(cells, r"^-?\d{16,}$")).to_pylist():
-            if (value := int(cells[row].as_py())) != float(value):
+        for row in pc.indices_nonzero(_matches(cells, r"^-?\d{16,}(\.0*)?$")).to_pylist():
+            if (value := int(cells[row].as_py().partition(".")[0])) != float(value):
                 problem = "the column needs floats, which would round it"
                 if not -(2**63) <= value < 2**64:
                     problem = "no integer type holds it, and a float would round it"
