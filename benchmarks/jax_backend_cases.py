@@ -45,6 +45,13 @@ def calls() -> Figures:
         for count, number in (1, 2000), (600, 30):
             state = jax.device_put([np.zeros((2, 8), np.float32)] * count, placement)
             yield f"{count} array(s) on {name}", 1e6 * seconds_per_step(increment, state, number)
+    split = placements()["two devices"]
+    add = jax.jit(lambda arrays, batch: [arrays[0] + batch[:, :8]], in_shardings=split)
+    for kib in 1, 1024:
+        state = [jax.device_put(np.zeros((2, 8), np.float32), split)]
+        batch = np.zeros((2, 128 * kib), np.float32)
+        seconds = seconds_per_step(lambda arrays, batch=batch: add(arrays, batch), state, 100)
+        yield f"{kib:,} KiB from NumPy on two devices", 1e6 * seconds
 
 
 def explore(x: jax.Array) -> list[jax.Array]:
