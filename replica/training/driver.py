@@ -149,8 +149,10 @@ class TrainingDriver:
 
     def _run_with_recovery(self) -> None:
         failures, reached = 0, None
-        while self._prepare_segment():
+        while True:
             try:
+                if not self._prepare_segment():
+                    return
                 self._await_workers()
                 if self._may_move() and spread(self.function, self._resident or ()):
                     self._resident = None
@@ -217,8 +219,12 @@ class TrainingDriver:
         if not self.on_epoch or step >= self._end or self._epoch >= epochs:
             return False
         state = self._fetch_state(exact=True)
-        with self._user_code(), self._termination.interruptible():
-            replacement, stops = self.on_epoch(self._epoch, state)
+        try:
+            with self._user_code(), self._termination.interruptible():
+                replacement, stops = self.on_epoch(self._epoch, state)
+        except ReplicaLostError:  # as in a validation run; it is asked again, as after any crash
+            self._is_fatal = False
+            raise
         self._edits.run_if_due()
         if replacement:
             self._state, self._resident = replacement, None

@@ -196,7 +196,7 @@ def _trace_width(bound: BoundStep, state: TrainingState, schema: Schema, replica
 def _checked_leaf(leaf: Any, wanted: Shape, name: str) -> Array:
     """A lone number, as a schedule gives, may have any type that loses only precision."""
     try:
-        array = as_host_value(np.asarray(leaf))
+        array: Array = as_host_value(np.asarray(leaf))
         found: object = Shape(array.dtype, array.shape)
     except (InvalidArgumentError, ValueError):
         found = reprlib.repr(leaf)

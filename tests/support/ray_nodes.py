@@ -59,6 +59,7 @@ def main():
         kill = functools.partial(os.kill, pid, signal.SIGKILL)
         seen["digest"] = travelling.trained(client, Path.home() / "killed", kill)
         seen["rosters"].append([(device.host, device.pid) for device in client.devices])
+        seen["shards"] = travelling.doubles_shards(client)
         watch = migrating.Watch(client, change_nodes, lambda: len(seen["hosts"]) == 3)
         seen["moved"] = migrating.trained(client, watch, Path.home() / "moved"), watch.step
         seen["jax"] = jax_devices.run(client)

@@ -7,6 +7,7 @@ prints "paused" and its workers' pids at one step, and goes on when it has read 
 import functools
 import hashlib
 import sys
+import tempfile
 
 import numpy as np
 
@@ -48,6 +49,19 @@ def trained(client, checkpoint=None, pause=lambda: None):
     )
     assert losses.shape == (28, client.replicas) and 0 < losses[21, 0] < losses[0, 0] / 1.2
     return hashlib.sha256(b"".join(x.tobytes() for x in (*params.values(), losses))).hexdigest()
+
+
+def doubles_shards(client):
+    """Whether rows that the workers read for themselves all come back, in order."""
+    import pyarrow.parquet
+
+    x = np.arange(333)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, part in enumerate(np.array_split(x, 3)):
+            pyarrow.parquet.write_table(pyarrow.table({"x": part}), f"{folder}/{number}.parquet")
+        data = replica.Dataset(folder, 50, shuffle=0)
+        _, rows = client.run_steps(lambda n, b, _: (n, 2 * b["x"]), None, data, input_order=True)
+    return np.array_equal(rows, 2 * x)
 
 
 @functools.cache

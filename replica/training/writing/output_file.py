@@ -120,6 +120,8 @@ class OutputFile(contextlib.ExitStack):
             shuffled: The source, if it gave the rows in another order than its own.
             may_go_on: Whether a checkpoint would have steps left.
         """
+        file: IO[bytes]
+        rows: IO[bytes]
         with self._writing(), contextlib.ExitStack() as stack:
             header, rows = self._layout.npy_header(self._rows), self._file
             if self._is_npy and not shuffled and not (may_go_on and self._is_resumable):

@@ -136,6 +136,16 @@ def test_on_one_host_each_client_shares_memory_with_the_workers(hosts, tmp_path)
     assert (shares, digest) == ("True", travelling.trained_on_one_host(2))
 
 
+@pytest.mark.slow
+def test_ranks_read_their_own_rows_of_shards(hosts, tmp_path):
+    script = tmp_path / "shards.py"
+    script.write_text(
+        "import replica, travelling\nprint(travelling.doubles_shards(replica.connect()))"
+    )
+    shutil.copy(travelling.__file__, tmp_path)
+    assert mpirun(hosts, tmp_path, script).communicate(timeout=150) == ("True\n", "")
+
+
 def test_the_ranks_are_jaxs_devices(hosts):
     output = hosts[0].run([*MPIRUN, "-n", 3, *REPLICA, "launch", jax_devices.__file__])
     assert output.strip() == jax_devices.EXPECTED

@@ -50,6 +50,7 @@ def test_training_keeps_its_bits_as_a_worker_is_killed_a_node_is_lost_and_anothe
     assert first[0][0] == first[1][0] != first[2][0]  # neighbours share a node
     assert [a == b for a, b in zip(first, second)] == [False, True, True]
     assert seen["digest"] == travelling.trained_on_one_host(3)
+    assert seen["shards"]
     (head, _, doomed), crowded, (*kept, new) = seen["hosts"]
     assert crowded == [head] * 3 and kept == [head] * 2 and new not in (head, doomed)
     digest, last_step = seen["moved"]

@@ -88,6 +88,18 @@ def test_a_worker_may_die_during_it(client):
     assert (state, asked) == expected(4)
 
 
+def test_it_is_asked_again_if_its_own_run_loses_a_worker(client):
+    def on_epoch(epoch, state):
+        if epoch == 1 and victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+        client.run_steps(step, state, Dataset(ROWS, 5), callback=lambda *_: None)
+        return schedule(asked)(epoch, state)
+
+    asked, victims, data = [], [client.devices[0].pid], Dataset(ROWS, 5, epochs=3)
+    state, _ = client.run_steps(step, START, data, on_epoch=on_epoch, max_failures=1)
+    assert (state, asked) == expected(3)
+
+
 def test_a_stop_is_remembered_until_its_state_is_passed(client, tmp_path):
     asked = []
 

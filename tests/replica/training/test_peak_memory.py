@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import replica
 
@@ -70,6 +72,20 @@ def test_shuffled_outputs_are_held_once_when_saved_resumed_and_put_in_order(clie
         with held_at_most(ONCE, OUTPUT_BYTES):
             _, outputs = client.run_steps(widen, None, numbers(shuffle=0), **options)
         assert_rows(outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_queues")
+@pytest.mark.parametrize(("name", "shuffle"), [("out.npy", 0), ("out.parquet", None)])
+def test_outputs_that_go_to_a_file_are_not_held(client, tmp_path, name, shuffle):
+    parquet.write_table(pyarrow.table({"x": [0]}), path := tmp_path / name)  # which loads it
+    with held_at_most(0.5, OUTPUT_BYTES):
+        client.run_steps(widen, None, numbers(shuffle=shuffle), write_to=path)
+    if shuffle is None:
+        assert parquet.read_metadata(path).num_rows == ROWS
+    else:
+        assert_rows(np.load(path, mmap_mode="r"))
+    path.unlink()
 
 
 def count(state, rows, mask):

@@ -1,6 +1,7 @@
 """`write_to`: each row once, in input order, in a file that appears only when it is whole."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -83,6 +84,20 @@ def test_a_failed_run_leaves_an_earlier_file_and_nothing_else(client, tmp_path, 
     (path := tmp_path / f"out{suffix}").write_text("earlier")
     with pytest.raises(KeyboardInterrupt):
         client.run_steps(predict, None, Dataset(X, 7), write_to=path, callback=fail_at(9))
+    assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "earlier")
+
+
+@SUFFIXES
+def test_a_full_disk_is_named_and_leaves_an_earlier_file(client, tmp_path, suffix):
+    (path := tmp_path / f"out{suffix}").write_text("earlier")
+    client.run_steps(predict, None, Dataset(X, 7))  # which stores its code
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(replica.ResourceExhaustedError, match=r"out\.\w+ could not be written"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+            client.run_steps(predict, None, Dataset(X, 7), write_to=path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "earlier")
 
 
