@@ -198,7 +198,7 @@ def proportional_bytes(pid: int) -> int:
 
 def with_real_workers(replicas: int, host_count: int) -> dict[str, float]:
     """Each stage ends when the replicas have done 11 steps in their places, and so have saved."""
-    costs, each = {}, -(-replicas // host_count)
+    costs, each = {}, replicas // host_count
 
     @contextlib.contextmanager
     def stage(label: str, expected_hosts: int) -> Iterator[None]:
@@ -236,7 +236,9 @@ def with_real_workers(replicas: int, host_count: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", default="128,512,2048", help=f"multiples of {PER_HOST}")
+    parser.add_argument(
+        "--replicas", default="128,512,2048", help=f"multiples of {PER_HOST}, from 64"
+    )
     parser.add_argument("--real", type=int, metavar="N", help="run so many real workers instead")
     parser.add_argument("--hosts", type=int, default=16, help="for the real workers")
     parser.add_argument("--json", action="store_true")
@@ -244,6 +246,8 @@ def main() -> None:
     logging.getLogger("replica").setLevel(logging.ERROR)
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     if arguments.real:
+        if arguments.hosts < 2 or arguments.real % arguments.hosts:
+            parser.error("--real must be a multiple of --hosts, which must be at least 2")
         if reason := namespaces.why_not():
             raise SystemExit(reason)
         table = {arguments.real: with_real_workers(arguments.real, arguments.hosts)}

@@ -147,8 +147,9 @@ class Coordinator:
                 self._resume_waiting(handle, now)
                 self._scheduler.answer_when_ready(request, handle, lists_all)
             case messages.Spread(request, handle, hindrance) if handle in handles:
-                hindrance = hindrance or self._scheduler.hindrance_to_moving(handle)
-                self._spread(self._scheduler.groups[handle].devices, hindrance, now)
+                if (group := self._scheduler.groups[handle]).job or group.queue:
+                    hindrance = "another run is using them"
+                self._spread(group.devices, hindrance, now)
                 self._members.answer(request)
             case messages.Reset(request, handle, kept) if handle in handles:
                 self._resume_waiting(handle, now)

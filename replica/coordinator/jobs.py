@@ -172,9 +172,6 @@ class ChannelRouter:
         for group, program in failed.programs:
             group.empty_channels |= between & {*program.sends, *program.receives}
 
-    def is_sender(self, group: DeviceGroup) -> bool:
-        return group in self._senders.values()
-
     def lose_sender(self, group: DeviceGroup, jobs: Iterable[Job]) -> list[Job]:
         """Forgets a group whose queues were lost, and returns the jobs that would wait for them."""
         sent = {channel for channel, sender in self._senders.items() if sender is group}

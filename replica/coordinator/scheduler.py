@@ -73,13 +73,6 @@ class Scheduler:
         if (handle := self._members.handle_of(device)) is not None:
             self._changed.add(self.groups[handle])
 
-    def hindrance_to_moving(self, handle: int) -> str:
-        """What, other than data, would be lost with a worker of a device handle."""
-        group = self.groups[handle]
-        if group.job or group.queue:
-            return "another run is using them"
-        return "they have sent on a channel" if self._channels.is_sender(group) else ""
-
     def reset(self, handle: int, kept: tuple[QueueName, ...], now: float) -> None:
         group = self.groups[handle]
         group.empty_queues, group.kept = True, () if group.forget_client else kept

@@ -20,7 +20,7 @@ def step(state, batch, mask):
     params, key, noise = state
     key, drawing = replica.random.split(key)
     noise = 0.9 * noise + replica.random.normal(drawing, noise.shape)
-    weights = mask * (20 / replica.psum(np.sum(mask)))
+    weights = (mask * (20 / replica.psum(np.sum(mask)))).astype(np.float32)
     params, value = travelling.step(params, (batch[0] + 0.01 * noise, batch[1]), weights)
     return (params, key, noise), value
 

@@ -15,6 +15,7 @@ import travelling
 from clusters import eventually
 
 import replica
+from replica.api import core_of
 
 
 def check_isolation():
@@ -63,6 +64,10 @@ def main():
         watch = migrating.Watch(client, change_nodes, lambda: len(seen["hosts"]) == 3)
         seen["moved"] = migrating.trained(client, watch, Path.home() / "moved"), watch.step
         seen["jax"] = jax_devices.run(client)
+        pid = client.devices[0].pid
+        for actor in list(core_of(client).session.link._launcher._actors.values()):
+            ray.kill(actor)  # which Ray itself does not start again
+        eventually(lambda: client.devices[0].pid != pid, 150)
     sys.argv[1:] = ["--ray", "2"]
     runpy.run_path(Path(__file__).parents[2] / "deploy" / "train.py", run_name="__main__")
     eventually(lambda: ray.available_resources().get("CPU") == 3)

@@ -106,6 +106,8 @@ class LogicalDevice:
             return True
         in_use = set(self.allocator.live_blocks()).difference(self._lost_blocks, expendable)
         hindrance = "they hold data other than the run's own" if in_use else ""
+        if self.stale_queues.has_used_channels(self.handle):
+            hindrance = "their channels may hold values; reset_device() empties them"
         self.session.call(messages.Spread, self.handle, hindrance)
         return epoch.failure is not None
 

@@ -152,6 +152,9 @@ class StaleQueues:
                 self._runs[run.request] = _OpenRun(parts)
                 self._session.link.send(run)
 
+    def has_used_channels(self, handle: int) -> bool:
+        return any(isinstance(name, int) for name in list(self._used[handle]))
+
     def kept_by_reset(self, handle: int) -> tuple[QueueName, ...]:
         """The channels whose values on this handle are another's, fetched ahead."""
         with self._lock:

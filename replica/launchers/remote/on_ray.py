@@ -130,6 +130,10 @@ class _Reservation:
         order = place([WorkerLocation(nodes[bundle]) for bundle in fitting], replicas)
         return [fitting[n] for n in order[: self._devices]]
 
+    @property
+    def is_removed(self) -> bool:
+        return bool(self._ray.util.placement_group_table(self.group)["state"] == "REMOVED")
+
     def release(self) -> None:
         if self._is_ours and self._ray.is_initialized():
             self._ray.util.remove_placement_group(self.group)
@@ -151,24 +155,27 @@ class RayLauncher(Launcher):
 
     def __init__(self, ray: Any, group: _Reservation, bundles: list[int], keys: Keys) -> None:
         self._ray, self._group, self._bundles, self._keys = ray, group, bundles, keys
-        self._actors: list[Any] = []
-        self._ended: PollableQueue[Future[None]] = PollableQueue()
+        self._actors: dict[int, Any] = {}  # by bundle
+        self._ended: PollableQueue[tuple[int, Future[None]]] = PollableQueue()
 
     def start(self, address: str) -> None:
+        self._check_ray()
+        self._address, for_ever = address, {"max_restarts": -1, "max_task_retries": -1}
+        self._actor_class = self._ray.remote(num_cpus=self._group.threads, **for_ever)(AgentActor)
+        for bundle in self._bundles:
+            self._start_agent(bundle)
+
+    def _start_agent(self, bundle: int) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        self._check_ray()
-        threads, for_ever = self._group.threads, {"max_restarts": -1, "max_task_retries": -1}
-        actor_class = self._ray.remote(num_cpus=threads, **for_ever)(AgentActor)
-        for number in self._bundles:
-            bundle = PlacementGroupSchedulingStrategy(self._group.group, number)
-            self._actors.append(actor := actor_class.options(scheduling_strategy=bundle).remote())
-            ending = actor.run.remote(address, threads, self._keys).future()
-            ending.add_done_callback(self._ended.put)
+        where = PlacementGroupSchedulingStrategy(self._group.group, bundle)
+        actor = self._actors[bundle] = self._actor_class.options(scheduling_strategy=where).remote()
+        ending = actor.run.remote(self._address, self._group.threads, self._keys).future()
+        ending.add_done_callback(lambda ending: self._ended.put((bundle, ending)))
 
     def close(self) -> None:
         self._ended.close()
-        for actor in self._actors if self._ray.is_initialized() else ():
+        for actor in self._actors.values() if self._ray.is_initialized() else ():
             self._ray.kill(actor)
         self._group.release()
 
@@ -177,9 +184,13 @@ class RayLauncher(Launcher):
 
     def poll(self) -> tuple[()]:
         self._check_ray()
-        for ending in self._ended.drain():
-            cause = str(ending.exception() or "it has ended").strip().splitlines()[-1]
-            raise FailedPreconditionError(f"Ray cannot keep a worker's actor running: {cause}")
+        for bundle, ending in self._ended.drain():
+            error: Any = ending.exception()
+            was_killed = isinstance(error, self._ray.exceptions.RayActorError)  # as by `ray.kill`
+            if not was_killed or error.actor_init_failed or self._group.is_removed:
+                cause = str(error or "it has ended").strip().splitlines()[-1]
+                raise FailedPreconditionError(f"Ray cannot keep a worker's actor running: {cause}")
+            self._start_agent(bundle)
         return ()
 
     def _check_ray(self) -> None:

@@ -8,6 +8,7 @@ import logging
 import math
 import mmap
 import random
+import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -51,7 +52,6 @@ class Simulation:
         self._topology, self._replicas = topology, replicas
         self.hosts = topology.place(replicas, devices)
         self._heap_bytes = usable_memory_bytes() // devices // mmap.PAGESIZE * mmap.PAGESIZE
-        self._host_bytes = self._heap_bytes * topology.devices_per_host
         self.clock = VirtualClock()
         fabric = Fabric(topology, max(self.hosts) + 1)
         self._network = SimulatedNetwork(fabric, self.clock, random.Random(f"jitter {seed}"))
@@ -158,7 +158,7 @@ class Simulation:
 
     def _offer(self, host: int) -> None:
         self._absent.discard(host)
-        memory = int(self._topology.host_memory or self._host_bytes)
+        memory = int(self._topology.host_memory or sys.maxsize)
         offer = Offer(str(host), f"host{host}", self._offered[host], native_target().name, memory)
         self._handle(events.OfferMade(offer))
 
@@ -216,7 +216,7 @@ class Simulation:
             target=native_target().name,
             threads=1,
             cores=self._topology.devices_per_host,
-            memory_bytes=self._host_bytes,
+            memory_bytes=self._heap_bytes * len(self.hosts),  # all heaps lie on this machine
             heap_bytes=self._heap_bytes,
             locator=str(ordinal),
         )

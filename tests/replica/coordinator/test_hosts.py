@@ -1,6 +1,7 @@
 """Which host gets which device, as the real core decides it on a fake clock."""
 
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -159,3 +160,27 @@ def test_a_worker_is_sent_its_neighbours_and_only_the_addresses_of_the_rest():
     )
     assert Roster.from_bytes(prepared[3].roster) == (["a", "b"], ["a", "b"])
     assert list(decode_neighbours(prepared[2].neighbours)) == [0, 1, 2]
+
+
+def calls_to_start_and_recover(devices, replicas):
+    """The Python calls, of generators too, that the core makes as half of its hosts go and come."""
+    names, calls = [chr(0x4E00 + number) for number in range(devices // 8)], Counter()
+    hosts = Hosts(replicas, devices)
+    sys.setprofile(lambda frame, event, _: calls.update([event]))
+    try:
+        hosts.agents(*names, devices=8).ask(messages.Load, 0, b"")
+        for handle in range(devices // replicas):
+            hosts.ask(messages.AwaitWorkers, handle)
+        for name in names[::2]:
+            hosts.lose(name)
+        hosts.wait(11).agents(*names[::2], devices=8).handle(events.ClientLeft()).wait(1)
+    finally:
+        sys.setprofile(None)
+    assert set(Counter(hosts.hosts).values()) == {8}
+    return calls["call"]
+
+
+@pytest.mark.parametrize("handles", ["one", "one for each device"])
+def test_the_work_for_each_worker_does_not_grow_with_the_cluster(handles):
+    small, large = (calls_to_start_and_recover(n, n if handles == "one" else 1) for n in (32, 256))
+    assert large / 256 < 1.03 * small / 32

@@ -89,6 +89,10 @@ def test_nothing_moves_while_the_user_has_data_on_the_workers(tmp_path, expected
         assert (hosts_of(client), client.transfer(kept)) == ("001101", 7)
         assert caplog.text.count("as they hold data other than the run's own") == 1
         del kept
+        client.send_to_device(np.float32(7), client.create_host_to_device_channel_handle())
+        assert_same(train(client), expected)
+        assert hosts_of(client) == "001101" and "their channels may hold values" in caplog.text
+        client.reset_device()
         assert_same(train(client), expected)
         assert hosts_of(client) == "001122"
 
