@@ -93,7 +93,7 @@ class Dataset:
             self._open = ShardPaths(
                 paths,
                 self._settings(),
-                read_by_workers=read_by_workers is None or bool(read_by_workers),
+                read_by_workers=read_by_workers,
                 decimal=decimal,
                 storage_options=storage_options,
             ).open

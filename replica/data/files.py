@@ -88,7 +88,8 @@ def _read_arrays(file: IO[bytes], nbytes: int) -> Tree:
     if magic.startswith(_ZIP_MAGIC):
         return {key: split_fields(x) for key, x in _read_members(file).items()}
     raise ValueError(
-        "it is not a file from np.save or np.savez; load it yourself, and pass the arrays"
+        "it is not a file from np.save or np.savez; load it yourself and pass the arrays, or "
+        "give shards in a list"
     )
 
 

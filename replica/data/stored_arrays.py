@@ -55,9 +55,10 @@ class StoredArray(LazyColumn):
     def take(self, rows: Array) -> Array:
         if not self.cached_blocks:
             wanted, places = np.unique(rows, return_inverse=True)
-            if wanted[-1] - wanted[0] < 2 * len(wanted):
-                return self._read(slice(wanted[0], wanted[-1] + 1)).take(rows - wanted[0], axis=0)
-            return self._read(wanted)[places]
+            is_dense = wanted[-1] - wanted[0] < 2 * len(wanted)
+            found = self._read(slice(wanted[0], wanted[-1] + 1) if is_dense else wanted)
+            picked: Array = found[rows - wanted[0] if is_dense else places]
+            return picked
         taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
         blocks, within = np.divmod(rows, self.block_rows)
         order = np.argsort(blocks, kind="stable")

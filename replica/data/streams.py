@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import os
 import reprlib
 import sys
 import threading
@@ -84,6 +85,10 @@ class _Item(NamedTuple):
         return f"batch {self.number}" + (f" of epoch {self.epoch}" if self.epoch else "")
 
     def columns(self) -> Columns:
+        if isinstance(self.value, str | os.PathLike):
+            raise InvalidArgumentError(
+                f"{self} is the path {self.value}; give shards in a list, as sorted(paths) makes"
+            )
         try:
             return Columns.of(self.value, "batch")
         except InvalidArgumentError as error:

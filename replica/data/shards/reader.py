@@ -25,7 +25,9 @@ from replica.data.shards.formats.decoder import Decoder, Piece
 from replica.data.shards.storage import Storage, is_local, public_name
 from replica.data.windows import Extent
 
-_PIECE_BYTES = 4 << 20
+# A large block is decoded in pieces, of this much for each column, as each costs a few calls.
+_COLUMN_PIECE_BYTES, _MOST_PIECE_BYTES = 512 << 10, 4 << 20
+_WHOLE_PIECES = 2  # a block of so few is decoded at once, as its open pages would be as large
 _KEPT_DECODERS = 64  # each holds what it has parsed of its file, such as a footer
 _MOST_THREADS = 8
 _ALIGNMENT = 64
@@ -54,9 +56,15 @@ class ShardReader:
         self._storage = Storage(data.storage_options, data.listed_at if is_away else None)
         counts = [len(shard.blocks) for shard in data.shards]
         self._first_blocks = np.cumsum([0, *counts])
-        self._decoder = functools.lru_cache(_KEPT_DECODERS)(self._make_decoder)
+        self._decoder = functools.lru_cache(
+            _KEPT_DECODERS
+        )(  # with no cycle, so that files close promptly
+            functools.partial(_make_decoder, self._storage, data.shards)
+        )
         most_steps = self._steps_per_epoch // self._order.windows + 2
         self._buffers = _WindowBuffers(data.leaves, most_steps, width)
+        piece_bytes = min(_COLUMN_PIECE_BYTES * len(data.fields), _MOST_PIECE_BYTES)
+        self._piece_rows = max(1, piece_bytes // max(1, data.row_bytes))
         self._cursors: dict[int, _Cursor] = {}  # by stratum
         self._windows: dict[_WindowKey, tuple[Future[list[Array]], threading.Event]] = {}
         if not all(is_local(shard.file.url) for shard in data.shards):
@@ -93,10 +101,9 @@ class ShardReader:
         return counts
 
     def close(self) -> None:
-        """Stops reading ahead, and closes the files once the piece under way is decoded."""
+        """Stops reading ahead, without waiting for the piece that is being decoded."""
         self._want([])
-        self._loader.submit(self._cursors.clear)
-        self._loader.shutdown(wait=False)
+        self._loader.shutdown(wait=False, cancel_futures=True)
 
     def _want(self, keys: Sequence[_WindowKey]) -> None:
         for key in self._windows.keys() - keys:
@@ -151,12 +158,13 @@ class ShardReader:
             self._data.fields,
             start=int(starts[block]),
             file_start=int(starts[first]),
-            piece_rows=max(1, _PIECE_BYTES // max(1, self._data.row_bytes)),
+            piece_rows=self._piece_rows,
         )
 
-    def _make_decoder(self, number: int) -> Decoder:
-        shard = self._data.shards[number]
-        return DECODERS[shard.format](self._storage, shard.file, shard.dialect)
+
+def _make_decoder(storage: Storage, shards: Sequence[Shard], number: int) -> Decoder:
+    shard = shards[number]
+    return DECODERS[shard.format](storage, shard.file, shard.dialect)
 
 
 class _WindowBuffers:
@@ -197,11 +205,12 @@ class _Cursor:
         self._storage, self._shard, self._fields = storage, shard, fields
         self._file_start, self._end = file_start, start + block.rows
         stored = [field for field, value in zip(fields, shard.partition) if value is None]
+        piece_rows = block.rows if block.rows <= _WHOLE_PIECES * piece_rows else piece_rows
         self._pieces = decoder.read(block, stored, piece_rows)
         self._piece: Piece = ()
         self._start = self._stop = start  # of the piece
         self._leaves: list[Array] = []  # some of its rows, converted
-        self._converted, self._most_converted = range(0), 2 * piece_rows
+        self._converted, self._most_converted = range(0), piece_rows
 
     def can_reach(self, row: int) -> bool:
         return self._start <= row < self._end
@@ -217,7 +226,10 @@ class _Cursor:
                 self._converted = range(start, min(start + self._most_converted, self._stop))
                 self._leaves = self._convert(start, self._converted.stop)
             first = self._converted.start
-            yield [leaf[start - first : stop - first] for leaf in self._leaves]
+            part = [leaf[start - first : stop - first] for leaf in self._leaves]
+            is_last = first < start and self._converted.stop <= stop
+            # As a view, it would hold the whole piece in memory beside the next.
+            yield [leaf.copy() for leaf in part] if is_last else part
             start = self._converted.stop
 
     def _advance(self) -> None:

@@ -38,11 +38,13 @@ class ShardPaths:
         paths: Sequence[str],
         settings: Settings,
         *,
-        read_by_workers: bool,
+        read_by_workers: bool | None,
         decimal: str | None,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        self._settings, self._read_by_workers = settings, read_by_workers
+        if read_by_workers is None:  # fsspec's files in memory are this process's own
+            read_by_workers = not any(path.startswith("memory://") for path in paths)
+        self._settings, self._read_by_workers = settings, bool(read_by_workers)
         try:
             self._options = json.dumps(dict(storage_options or {}))
         except (TypeError, ValueError):

@@ -9,6 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -259,4 +260,6 @@ def _remote_file(url: str, info: dict[str, Any]) -> File:
     if info.get("size") is None:
         raise ValueError("the server does not give its size, so it cannot be read in parts")
     version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    if isinstance(version, datetime):  # a listing may give as a number what `info` gives so
+        version = version.timestamp()
     return File(url, int(info["size"]), str(version).strip('"'))

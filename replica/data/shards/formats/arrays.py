@@ -19,6 +19,7 @@ from replica.data.shards.description import Block, Field
 from replica.data.shards.formats.decoder import UNNAMED, Contents, Decoder, Piece
 
 _BLOCK_BYTES = 256 << 10
+_MOST_BLOCKS = 1024  # of a file, as every worker gets a list of them all
 
 
 class _StoredArray:
@@ -77,7 +78,7 @@ class NpyDecoder(Decoder):
             array = _StoredArray(stream, self._file.size)
             array.check_size()
         size = _BLOCK_BYTES // max(1, array.row_bytes) if array.has_whole_rows else array.rows
-        starts = range(0, array.rows, max(1, size))
+        starts = range(0, array.rows, max(1, size, array.rows // _MOST_BLOCKS))
         blocks = [Block(min(starts.step, array.rows - start), start) for start in starts]
         return Contents(array.types(UNNAMED), blocks)
 

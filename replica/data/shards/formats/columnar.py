@@ -46,7 +46,7 @@ class ParquetDecoder(Decoder):
 
     def read(self, block: Block, fields: Sequence[Field], rows: int) -> Generator[Piece]:
         names = [field.name for field in fields]
-        if block.rows > 2 * rows:  # a smaller one takes as much memory in its open pages
+        if block.rows > rows:
             file = self._open(_BUFFER_BYTES)
             for batch in file.iter_batches(rows, [block.start], names, use_threads=False):
                 yield [batch.column(name) for name in names]

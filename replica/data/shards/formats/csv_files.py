@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -142,14 +142,22 @@ class CsvDecoder(Decoder):
         dialect, names = self._dialect, [field.name for field in fields]
         assert dialect
         if self._compression:
-            tables = (table for *_, table in self._tables(block.start, dialect, names))
-        else:
-            with self._open(block.start) as stream:
-                text = stream.read(block.stop - block.start)
-            tables = (_split(x, dialect, names) for x in [text])
-        for table in tables:
-            pairs = zip(table.columns, fields)
-            yield [csv_numbers.parse(x, f.row.dtype.name, dialect.decimal) for x, f in pairs]
+            for *_, table in self._tables(block.start, dialect, names):
+                yield _numbers(table, dialect, fields)
+            return
+        with self._open(block.start) as stream:
+            text = stream.read(block.stop - block.start)
+        try:  # most blocks hold only plain numbers, which Arrow converts faster as it parses
+            types = [pa.from_numpy_dtype(field.row.dtype) for field in fields]
+            columns = _parse(text, dialect, dict(zip(names, types))).columns
+        except (pa.ArrowInvalid, RowError):
+            columns = _numbers(_split(text, dialect, names), dialect, fields)
+        yield columns
+
+
+def _numbers(cells: Any, dialect: Dialect, fields: Sequence[Field]) -> Piece:
+    pairs = zip(cells.columns, fields)
+    return [csv_numbers.parse(x, field.row.dtype.name, dialect.decimal) for x, field in pairs]
 
 
 def _widen(first: str, second: str) -> str:
@@ -173,7 +181,11 @@ def _split(text: bytes, dialect: Dialect, names: Sequence[str]) -> Any:
     quotes = b'|""' if len(dialect.names) > 1 else b""  # alone, they are a null
     blank = rb"[\r\n](?:[ \t%b]%b)+(?=[\r\n])" % (re.escape(dialect.delimiter.encode()), quotes)
     text = re.sub(blank, b"", b"\n" + text + b"\n")
-    keys = [str(dialect.names.index(name)) for name in names]
+    return _parse(text, dialect, dict.fromkeys(names, pa.string()))
+
+
+def _parse(text: bytes, dialect: Dialect, types: Mapping[str, Any]) -> Any:
+    by_number = {str(dialect.names.index(name)): type for name, type in types.items()}
     uneven = []
 
     def refuse(row: Any) -> str:
@@ -193,8 +205,10 @@ def _split(text: bytes, dialect: Dialect, names: Sequence[str]) -> Any:
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(keys, pa.string()),
-                include_columns=keys,
+                column_types=by_number,
+                include_columns=list(by_number),
+                null_values=[],
+                decimal_point=dialect.decimal,
             ),
         )
     except pa.ArrowInvalid:

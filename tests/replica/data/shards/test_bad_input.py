@@ -89,6 +89,12 @@ def test_paths_that_lead_to_no_shards_are_named(tmp_path):
             Dataset(source, 2)
 
 
+def test_paths_in_no_fixed_order_are_refused(tmp_path):
+    write_parts(tmp_path, ".parquet", [1, 1])
+    with pytest.raises(InvalidArgumentError, match=r"give shards in a list, as sorted\(paths\)"):
+        read_all(Dataset(tmp_path.glob("*.parquet"), 2))
+
+
 def test_a_folder_of_mixed_files_is_refused_rather_than_read_in_part(tmp_path):
     write(tmp_path / "a.parquet", columns_of(0, 3))
     for name in "b.csv", "b.jsonl", "a.parquet.tmp":

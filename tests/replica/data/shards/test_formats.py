@@ -1,5 +1,8 @@
 """Every format and way of naming shards gives the rows that were written."""
 
+import tracemalloc
+
+import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,6 +19,7 @@ from shard_files import (
 )
 
 from replica import Dataset, Ragged
+from replica.data.dataset import source_of
 
 SIZES = [33, 0, 1, 70, 7, 40]
 
@@ -24,7 +28,7 @@ SIZES = [33, 0, 1, 70, 7, 40]
     "suffix", [".parquet", ".feather", ".arrows", ".csv", ".csv.gz", ".npy", ".npz"]
 )
 def test_each_row_comes_once_in_one_order_on_any_replica_count(tmp_path, suffix, monkeypatch):
-    monkeypatch.setattr("replica.data.shards.reader._PIECE_BYTES", 200)
+    monkeypatch.setattr("replica.data.shards.reader._MOST_PIECE_BYTES", 90)
     monkeypatch.setattr("replica.data.shards.formats.csv_files._BLOCK_BYTES", 700)
     monkeypatch.setattr("replica.data.shards.formats.arrays._BLOCK_BYTES", 500)
     write_parts(tmp_path, suffix, SIZES)
@@ -72,6 +76,25 @@ def test_folders_patterns_lists_and_urls_name_the_same_shards(tmp_path):
         assert_same(read_all(Dataset(source, 4)), want)
     assert list(read_all(Dataset([paths[2], paths[0]], 4))["y"] * 4) == [14, 15, 16, 0, 1, 2, 3, 4]
     assert_same(read_all(Dataset(paths[0].rename(tmp_path / "000000_0"), 4)), columns_of(0, 5))
+
+
+def test_files_in_fsspecs_memory_are_read_by_the_client(tmp_path):
+    memory, [path] = fsspec.filesystem("memory"), write_parts(tmp_path, ".parquet", [5])
+    memory.pipe(f"/{tmp_path.name}/a.parquet", path.read_bytes())
+    data = Dataset(f"memory://{tmp_path.name}", 4)
+    assert source_of(data).reader().leave_to_workers() is None
+    assert_same(read_all(data), columns_of(0, 5))
+
+
+def test_only_a_few_windows_are_held_in_memory(tmp_path):
+    path = write(tmp_path / "a.npy", {"x": np.zeros((100, 250))})
+    data = Dataset([path] * 400, 500, shuffle=0, shuffle_window=2 << 20)
+    tracemalloc.start()
+    try:
+        assert sum(mask.sum() for [(_, mask)] in data.shards(1)) == 40_000
+        assert tracemalloc.get_traced_memory()[1] < 24 << 20  # of 80 MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_columns_may_come_in_any_order_and_only_those_named_are_read(tmp_path):
