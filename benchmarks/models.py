@@ -234,8 +234,8 @@ PROGRAMS = {
 # moves a few elements of a gradient far, so the errors are measured in the 2-norm.
 TOLERANCE = {name: 5e-2 for name in PROGRAMS if name.endswith("bf16")}
 # Inputs that differ by a share d flip under d of the ReLUs that are on, so after ResNet's 17 layers
-# a gradient is off by under sqrt(17 d). In bf16, d is a random walk of two roundings a layer on each
-# engine. That allows 0.74, which catches only gross faults: XLA's own is up to 0.46 from f32's.
+# a gradient is off by under sqrt(17 d). In bf16, d is a random walk of two roundings a layer on
+# each engine. That allows 0.74, which catches only gross faults: XLA's own is 0.46 from f32's.
 TOLERANCE |= {"resnet_train": 2e-2, "resnet_train_bf16": (17 * 2**-8 * (4 * 17) ** 0.5) ** 0.5}
 NORM = 2
 TORCH = "torch_models.py"
