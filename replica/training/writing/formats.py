@@ -82,7 +82,8 @@ class RecordLayout:
     def write_parquet(self, file: IO[bytes], row_groups: Iterable[Array]) -> None:
         from pyarrow import parquet
 
-        with parquet.ParquetWriter(file, self.arrow_schema()) as writer:
+        # A dictionary takes several times as long to write, and outputs seldom repeat.
+        with parquet.ParquetWriter(file, self.arrow_schema(), use_dictionary=False) as writer:
             for records in row_groups:
                 writer.write_table(self._table(records))
 
