@@ -60,9 +60,16 @@ class _ListReader(BatchReader):
         self._stream, self._epoch = stream, epoch
         self._step = self._first_step = 0
         self._checksum: int | None = None
+        self._short: tuple[int, Callable[[], None]] | None = None  # the first such batch's check
 
     def read(self, limit: int) -> BatchChunk | None:
         start, end = self._step, self.source.steps
+        if self._short and limit and self.has_more():  # it may raise, but only in its turn
+            if distance := (self._short[0] - start) % len(self._epoch):
+                limit = min(limit, distance)
+            else:
+                self._short[1]()
+                self._short = None
         self._step = start + limit if end is None else min(start + limit, end)
         if not (steps := range(start, self._step)):
             return None
@@ -102,7 +109,8 @@ class _ListReader(BatchReader):
     def check_batches(self, on_short: Callable[[str], None], *, refuses_gaps: bool) -> None:
         counts, size = count_rows(self._epoch.rows), self.schema.batch_size
         for number in np.flatnonzero(counts < size)[:1]:
-            on_short(f"batch {number} has {counts[number]:,} of {size:,} rows")
+            cause = f"batch {number} has {counts[number]:,} of {size:,} rows"
+            self._short = int(number), functools.partial(on_short, cause)
 
     def watch_for_edits(self, *, calls_user: bool) -> Callable[[], None]:
         return self._stream.watch_for_edits(calls_user=calls_user)

@@ -134,9 +134,9 @@ class Checkpointer:
 
     def _restore_file(self, saved: Checkpoint, is_stopped: bool) -> None:
         if self._file:
-            is_finished = is_stopped or not self._reader.has_more()
+            has_more = (lambda: False) if is_stopped else self._reader.has_more
             written, steps = saved.run["write_to"], saved.position.step
-            if problem := self._file.restore(written, steps, is_finished=is_finished):
+            if problem := self._file.restore(written, steps, has_more):
                 raise self._resume_error(problem)
 
     def _check_options(self, saved: Checkpoint) -> None:

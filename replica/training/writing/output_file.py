@@ -12,7 +12,7 @@ import os
 import reprlib
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -69,8 +69,9 @@ class OutputFile(contextlib.ExitStack):
 
     def begin(self) -> None:
         """Drops whatever follows the rows that are known."""
+        rows = 0 if self.is_sealed else self._rows
         with self._writing():
-            self._file.truncate(end := self._start + self._rows * self._layout.dtype.itemsize)
+            self._file.truncate(end := self._start + rows * self._layout.dtype.itemsize)
             self._file.seek(end)
 
     def append(self, leaves: Sequence[Array]) -> None:
@@ -90,24 +91,23 @@ class OutputFile(contextlib.ExitStack):
         known = {"rows": self._rows, "checksum": self._checksum, "sealed": self._sealed}
         return {"path": str(self._path), "type": str(self._layout.dtype), **known}
 
-    def restore(self, saved: dict[str, Any], steps: int, *, is_finished: bool) -> str:
+    def restore(self, saved: dict[str, Any], steps: int, has_more: Callable[[], bool]) -> str:
         """Takes up the rows that `sync` described. Returns why it cannot, or else ""."""
         if saved["type"] != str(self._layout.dtype):
             return f"wrote rows of {saved['type']}, and they are now {self._layout.dtype}"
+        self._steps, self._rows, self._checksum = steps, saved["rows"], saved["checksum"]
         with self._writing():
             self._file.seek(self._start)
-            nbytes = saved["rows"] * self._layout.dtype.itemsize
-            if checksum_of(self._file, nbytes) == saved["checksum"]:
-                self._steps, self._rows, self._checksum = steps, saved["rows"], saved["checksum"]
+            if checksum_of(self._file, self._rows * self._layout.dtype.itemsize) == self._checksum:
                 return ""
-            is_there = saved["sealed"] and self._path.exists()
-            if is_there and is_finished and _fingerprint(self._path) == saved["sealed"]:
-                self._whole, self._sealed = self._path, saved["sealed"]
-                return ""
-        if saved["sealed"] and not is_finished:
+        if (sealed := saved["sealed"]) and has_more():
             return f"has finished {saved['path']}, to which no rows can be added"
-        holder = self._path if saved["sealed"] else self._partial
-        return f"wrote {saved['rows']:,} rows for {saved['path']}, which {holder} does not hold"
+        with self._writing():
+            if sealed and self._path.exists() and _fingerprint(self._path) == sealed:
+                self._whole, self._sealed = self._path, sealed
+                return ""
+        holder = self._path if sealed else self._partial
+        return f"wrote {self._rows:,} rows for {saved['path']}, which {holder} does not hold"
 
     @property
     def is_sealed(self) -> bool:

@@ -70,3 +70,10 @@ def test_a_list_that_is_copied_once_gives_and_resumes_what_any_stream_does(clien
         assert_same(run(second, **options), wanted)
     with pytest.raises(replica.FailedPreconditionError, match="cannot be rewound"):
         run(batches[::-1], **options)
+
+
+def test_such_a_lists_short_batch_is_refused_only_in_its_turn(client):
+    data = replica.Dataset(np.split(ROWS, [6, 12, 18]), epochs=3)
+    client.run_steps(lambda n, x, _: (n, x.min()), None, data, callback=lambda n, _: n == 2)
+    with pytest.raises(replica.InvalidArgumentError, match="batch 3 has 5 of 6 rows"):
+        client.run_steps(lambda n, x, _: (n, x.min()), None, data)

@@ -60,8 +60,10 @@ def terminated(folder, case, *cluster, with_workers=False, others=()):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as script:
         try:
             workers = list(map(int, script.stdout.readline().split()))
+            script.send_signal(signal.SIGSTOP)  # so that all have it by the time that it acts
             for pid in *others, *workers * with_workers, script.pid:
                 os.kill(pid, signal.SIGTERM)
+            script.send_signal(signal.SIGCONT)
             status = script.wait(60)
         finally:
             script.kill()

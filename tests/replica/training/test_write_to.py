@@ -129,8 +129,8 @@ def test_a_run_resumes_from_wherever_it_failed(client, tmp_path, monkeypatch, su
             patch.setattr(output_file.OutputFile, method, lambda *_, **__: 1 / 0)
             run()
     assert not path.exists()
-    for _ in range(2):
-        run(callback=fail_at(14))
+    for on_epoch in None, lambda *_: None, None:  # which saves once more
+        run(callback=fail_at(14), on_epoch=on_epoch)
         assert_holds(path, expected())
         assert sorted(os.listdir(tmp_path)) == [path.name, "run"]
     path.write_text("another")
