@@ -13,6 +13,10 @@ def limit(host, mbits: int) -> None:
     _limit(host._switch, host._port, mbits)
 
 
+def choose_tcp(host, congestion_control: str) -> None:
+    host.run(["sh", "-c", f"echo {congestion_control} > /proc/sys/net/ipv4/tcp_congestion_control"])
+
+
 def rack(hosts, mbits: int) -> None:
     """Moves some hosts to a switch of their own, with an uplink of that rate."""
     switch = hosts[0]._switch

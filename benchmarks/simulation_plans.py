@@ -1,10 +1,12 @@
 """Plans beside the whole `run_steps` jobs that they predict, on real workers and shaped links.
 
-python benchmarks/simulation_plans.py [--json] [--only CLUSTER[:JOB,...] ...]
+python benchmarks/simulation_plans.py [--json] [--tcp bbr] [--only CLUSTER[:JOB,...] ...]
 
 The hosts are network namespaces, so it needs what `simulation_accuracy.py` needs. The device and
 each kind of link are calibrated once, by all-reduces on two hosts, and no job takes part in that.
 A job's measured time is that of the whole call, with its input, and with its code in the cache.
+TCP is Reno, which with no losses fills a link as Linux's default, CUBIC, does. BBR stalls on links
+this slow, whose queues last far longer than a round trip, and more so the more hosts there are.
 
 A job that runs on several counts of like hosts also checks the recommendation: the measured best is
 the count that the same rule picks from the measured times.
@@ -25,7 +27,7 @@ from typing import NamedTuple
 import numpy as np
 import shaping
 from simulation import network, sgd_step
-from simulation_accuracy import Commands, namespaces, on_shared_cores
+from simulation_accuracy import Commands, namespaces
 
 import replica
 
@@ -38,22 +40,25 @@ class Cluster(NamedTuple):
     link: str
     jobs: tuple[str, ...] = ()
     hosts_per_rack: int | None = None
+    tcp: str = "reno"
 
 
-LINKS = {"unshaped": (100_000, 0), "fast": (100, 0), "slow": (20, 0), "far": (50, 4)}  # Mbit/s, ms
+# Mbit/s, and ms. The hosts share this machine's cores, which the model does not know, so the more
+# of them there are, the slower their links must be for those cores to matter little.
+LINKS = {"unshaped": (100_000, 0), "fast": (100, 0), "slow": (5, 0), "far": (30, 10)}
 OVERSUBSCRIPTION = 4
 CLUSTERS = {
     "1x1": Cluster(1, 1, "fast", ("wide", "deep", "stream")),
     "2x1": Cluster(2, 1, "fast", ("wide", "deep", "stream", "score", "train")),
-    "2x4": Cluster(2, 4, "fast", ("score", "train", "shards")),
     "2x1-far": Cluster(2, 1, "far", ("small", "score")),
-    "4x1-far": Cluster(4, 1, "far", ("small", "train")),
-    "2x1-slow": Cluster(2, 1, "slow", ("ring", "small")),
-    "4x1-slow": Cluster(4, 1, "slow", ("ring", "small")),
-    "8x1-slow": Cluster(8, 1, "slow", ("ring", "small")),
-    "16x1-slow": Cluster(16, 1, "slow", ("ring", "small")),
-    "4x2-slow": Cluster(4, 2, "slow", ("ring", "small")),
-    "4x1-racks": Cluster(4, 1, "fast", ("score", "train", "shards"), 2),
+    "4x1-far": Cluster(4, 1, "far", ("small", "score")),
+    "2x1-slow": Cluster(2, 1, "slow", ("ring", "medium")),
+    "4x1-slow": Cluster(4, 1, "slow", ("ring", "medium")),
+    "8x1-slow": Cluster(8, 1, "slow", ("ring", "medium")),
+    "16x1-slow": Cluster(16, 1, "slow", ("ring", "medium")),
+    "2x4-slow": Cluster(2, 4, "slow", ("medium", "small")),
+    "4x2-slow": Cluster(4, 2, "slow", ("ring", "medium")),
+    "4x1-racks": Cluster(4, 1, "fast", ("score", "shards"), 2),
     "8x1-racks": Cluster(8, 1, "slow", ("ring", "small"), 4),
 }
 
@@ -93,17 +98,18 @@ class Job(NamedTuple):
 
 def slowly(batches: list[np.ndarray]) -> Iterator[np.ndarray]:
     for batch in batches:
-        time.sleep(0.01)
+        time.sleep(0.05)
         yield batch
 
 
 JOBS = {
     "score": Job(score, (256, 16), 512, 4),  # bound by input
-    "train": Job(train, (256, 256, 10), 512, 4),  # whose input and gradients share a link
+    "train": Job(train, (256, 256, 10), 512, 2),  # whose input and gradients share a link
+    "medium": Job(train, (128, 128, 10), 256, 2),
     "small": Job(train, (64, 128, 10), 64, 4),
-    "stream": Job(train, (64, 128, 10), 64, 16, "stream"),
+    "stream": Job(train, (64, 32, 10), 64, 8, "stream"),
     "shards": Job(train, (256, 256, 10), 512, 4, "shards"),
-    "ring": Job(ring, (256, 16), 1024, 2, "shards"),
+    "ring": Job(ring, (256, 48), 2048, 1, "shards"),
     "wide": Job(train, (128, 128, 128, 128, 10), 32768, 2, "shards"),  # bound by compute
     "deep": Job(train, (256,) * 7, 8192, 2, "shards"),  # whose gradients overlap its compute
 }
@@ -146,7 +152,7 @@ def on_the_first_host(client: replica.Client, cluster: Cluster, fitted: dict) ->
         **{"bandwidth": f"{LINKS[cluster.link][0]}Mbit/s"} | fitted,
     )
     if cluster.jobs:
-        return [compared(client, name, on_shared_cores(topology)) for name in cluster.jobs]
+        return [compared(client, name, topology) for name in cluster.jobs]
     if fitted:
         found = replica.calibrate(client, topology, "link")
         return fitted | {"latency": found.latency, "bandwidth": found.bandwidth}
@@ -158,6 +164,8 @@ def on_the_first_host(client: replica.Client, cluster: Cluster, fitted: dict) ->
 def shaped(cluster: Cluster) -> Iterator[list[namespaces.Host]]:
     mbits, delay_ms = LINKS[cluster.link]
     with namespaces.hosts(cluster.hosts) as hosts, contextlib.ExitStack() as delays:
+        for host in hosts:
+            shaping.choose_tcp(host, cluster.tcp)
         for host in hosts if delay_ms else ():  # a packet is delayed at each end
             delays.enter_context(shaping.delayed(host, delay_ms // 2))
         for host in hosts if cluster.link != "unshaped" else ():
@@ -189,7 +197,8 @@ def run(clusters: dict[str, Cluster], fitted: dict[str, dict]) -> Iterator[dict]
     for name, cluster in clusters.items():
         for link in "unshaped", cluster.link:
             if link not in fitted:
-                fitted[link] = on_cluster(Cluster(2, 1, link), fitted.get("unshaped", {}))
+                pair = Cluster(2, 1, link, tcp=cluster.tcp)
+                fitted[link] = on_cluster(pair, fitted.get("unshaped", {}))
         for row in on_cluster(cluster, fitted[cluster.link]):
             yield {"cluster": name, **row}
 
@@ -231,6 +240,7 @@ def chosen(wanted: str) -> tuple[str, Cluster]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--tcp", default="reno", help="the congestion control")
     parser.add_argument("--only", type=chosen, nargs="+", default=CLUSTERS.items())
     parser.add_argument("--calibration", type=json.loads, default={}, help="as a run printed it")
     parser.add_argument("--client", type=json.loads, help=argparse.SUPPRESS)
@@ -241,7 +251,8 @@ def main() -> None:
             return print(json.dumps(on_the_first_host(client, Cluster(*cluster), fitted)))
     if reason := namespaces.why_not():
         raise SystemExit(reason)
-    rows = list(run(dict(arguments.only), fitted := arguments.calibration))
+    clusters = {name: cluster._replace(tcp=arguments.tcp) for name, cluster in arguments.only}
+    rows = list(run(clusters, fitted := arguments.calibration))
     errors, picks = [row["error %"] for row in rows], list(recommendations(rows))
     misses = [abs(math.log1p(error / 100)) for error in errors]
     summary = {
