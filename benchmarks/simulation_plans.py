@@ -4,6 +4,8 @@ python benchmarks/simulation_plans.py [--json] [--tcp bbr] [--only CLUSTER[:JOB,
 
 The hosts are network namespaces, so it needs what `simulation_accuracy.py` needs. The device and
 each kind of link are calibrated once, by all-reduces on two hosts, and no job takes part in that.
+Eight hosts or more queue for this machine's cores, which adds latency, so their links are
+calibrated on as many.
 A job's measured time is that of the whole call, with its input, and with its code in the cache.
 TCP is Reno, which with no losses fills a link as Linux's default, CUBIC, does. BBR stalls on links
 this slow, whose queues last far longer than a round trip, and more so the more hosts there are.
@@ -45,8 +47,8 @@ class Cluster(NamedTuple):
 
 # Mbit/s, and ms. The hosts share this machine's cores, which the model does not know, so the more
 # of them there are, the slower their links must be for those cores to matter little.
-LINKS = {"unshaped": (100_000, 0), "fast": (100, 0), "slow": (5, 0), "far": (30, 10)}
-OVERSUBSCRIPTION = 4
+LINKS = {"unshaped": (100_000, 0), "fast": (100, 0), "slow": (10, 0), "far": (30, 10)}
+OVERSUBSCRIPTION, MANY_HOSTS = 4, 8
 CLUSTERS = {
     "1x1": Cluster(1, 1, "fast", ("wide", "deep", "stream")),
     "2x1": Cluster(2, 1, "fast", ("wide", "deep", "stream", "score", "train")),
@@ -195,11 +197,12 @@ def on_cluster(cluster: Cluster, fitted: dict) -> dict | list:
 def run(clusters: dict[str, Cluster], fitted: dict[str, dict]) -> Iterator[dict]:
     """Adds to `fitted` the calibration of each link that it lacks."""
     for name, cluster in clusters.items():
-        for link in "unshaped", cluster.link:
-            if link not in fitted:
-                pair = Cluster(2, 1, link, tcp=cluster.tcp)
-                fitted[link] = on_cluster(pair, fitted.get("unshaped", {}))
-        for row in on_cluster(cluster, fitted[cluster.link]):
+        hosts = cluster.hosts if cluster.hosts >= MANY_HOSTS else 2
+        for link, count in ("unshaped", 2), (cluster.link, hosts):
+            if (key := f"{link} {count}") not in fitted:
+                bare = Cluster(count, 1, link, tcp=cluster.tcp)
+                fitted[key] = on_cluster(bare, fitted.get("unshaped 2", {}))
+        for row in on_cluster(cluster, fitted[key]):
             yield {"cluster": name, **row}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from replica.simulator.predict.measurement import NO_TIME, Timing
 # A round trip has two requests and two answers for each replica, which the coordinator passes on.
 # One replica's are also sent and received by the client and the worker, with nothing to overlap.
 _MESSAGES_PER_REPLICA, _MESSAGES_ON_THE_WAY = 4, 8
+_CONTROL_BYTES = 600  # of those each way, with their packets' headers and acknowledgements
 _DIRECT_SECONDS = 100e-6  # in their place, for each replica's queues in shared memory
 
 
@@ -49,8 +50,13 @@ class FeedCosts:
 
     def link_seconds(self, feeds: Feeds) -> Array:
         """For how long they keep each link busy."""
+        control = feeds.round_trips * _CONTROL_BYTES
         nbytes = feed_bytes(
-            feeds.sent, feeds.received, self._hosts, self._fabric, self._shares_links
+            feeds.sent + control,
+            feeds.received + control,
+            self._hosts,
+            self._fabric,
+            self._shares_links,
         )
         return np.asarray(nbytes / self._fabric.bandwidths)
 
@@ -73,7 +79,7 @@ class FeedCosts:
         stage = self._stage_seconds(feeds.sent + feeds.received)
         if self._is_local:
             return replicas * (2 * stage + feeds.round_trips * _DIRECT_SECONDS)
-        ways = Feeds(sent=feeds.sent), Feeds(received=feeds.received)
+        ways = replace(feeds, received=0), Feeds(received=feeds.received)
         wire, near = (
             sum(float(self.link_seconds(x).max()) for x in ways),
             int((self._hosts == 0).sum()),
