@@ -212,11 +212,7 @@ def _check_rows(program: StepProgram, reader: BatchReader, ordered_by: str) -> N
     loop = program.loop
     if not loop.schema.rows:
         return
-    sizes = len(loop.types), loop.width, loop.replicas
-    analyses = [
-        PaddingAnalysis(x.step.computation, *sizes, functools.partial(program.trace_doubled, x))
-        for x in loop.branches
-    ]
+    analyses = padding_analyses(program)
 
     def check_padding(cause: str) -> None:
         if leak := next((analysis.leak for analysis in analyses if analysis.leak), None):
@@ -234,6 +230,16 @@ def _check_rows(program: StepProgram, reader: BatchReader, ordered_by: str) -> N
     if (size := loop.schema.batch_size) % loop.replicas and reader.source.steps != 0:
         check_padding(f"batches of {size:,} do not divide among {loop.replicas} replicas")
     reader.check_batches(check_padding, refuses_gaps=bool(ordered_by))
+
+
+def padding_analyses(program: StepProgram) -> list[PaddingAnalysis]:
+    """One for each branch of the program's loop."""
+    loop = program.loop
+    sizes = len(loop.types), loop.width, loop.replicas
+    return [
+        PaddingAnalysis(x.step.computation, *sizes, functools.partial(program.trace_doubled, x))
+        for x in loop.branches
+    ]
 
 
 def _check_row_outputs(loop: StepLoop, analysis: PaddingAnalysis, option: str) -> None:

@@ -16,6 +16,7 @@ from replica.simulator.predict.single_replica import SingleStepper, compile_to_m
 from replica.training.program import ExternalStep, StepProgram
 from replica.training.state import is_marked, strip_marks
 from replica.training.step_loop import StepLoop
+from replica.training.steps import padding_analyses
 from replica.trees import tree_leaves
 
 
@@ -59,6 +60,12 @@ class Job:
         self.own_bytes = sum(itertools.compress(sizes, self.traced.state.is_per_replica))
         self.shared_bytes = sum(sizes) - self.own_bytes
         self._compiled: dict[int, CompiledJob] = {}
+
+    @functools.cached_property
+    def padding_leak(self) -> str:
+        """The result that rows of padding would change, if there is one."""
+        leak = next((each.leak for each in padding_analyses(self.traced) if each.leak), None)
+        return self.traced.loop.label(*leak) if leak else ""
 
     def compiled(self, replicas: int) -> CompiledJob:
         if replicas not in self._compiled:

@@ -20,7 +20,7 @@ from replica.simulator.predict.single_replica import memory_bytes
 from replica.training.driver import JOURNAL_BYTES
 from replica.training.feeder import most_chunk_steps
 
-_WORKER_BYTES, _CLIENT_BYTES = 100 << 20, 250 << 20  # of processes that hold no job
+_WORKER_BYTES, _CLIENT_BYTES = 40 << 20, 200 << 20  # of processes that hold no job
 _CHUNKS_UNDER_WAY = 2
 _TRIPS_TO_START, _TRIPS_TO_FETCH = 4, 3  # to load, upload, broadcast and run; to end, hash and read
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from replica.data.dataset import Dataset
 
 _HOUR = 3600.0
+_CHECKED_HOSTS = 16
 _NOISE = 0.05  # threads must gain more than this to be preferred to replicas
 
 
@@ -184,6 +185,12 @@ class _Planner:
             yield f"a host has {format_bytes(memory)}; where that is too little, the least is shown"
         if not self.job.input.schema.rows:
             yield "the job has no batch to divide, so each replica's step counts as one row"
+        padded = [str(row.hosts) for row in rows if self.job.input.is_padded(row.replicas)]
+        if padded and (leak := self.job.padding_leak):
+            yield (
+                f"run_steps will refuse this step on {', '.join(padded)} host(s), where rows of "
+                f"padding would change {leak}; leave them out with the mask"
+            )
         if self.job.input.is_remote:
             yield (
                 "each reader is taken to fetch the shards as fast as this machine; the store's own "
@@ -191,6 +198,8 @@ class _Planner:
             )
         if self.job.own_bytes:
             yield "each replica has the same amount of per-replica state, so the whole varies"
+        if rows[-1].hosts > _CHECKED_HOSTS:
+            yield f"these are predictions; the model is checked on up to {_CHECKED_HOSTS} hosts"
         if not self.saves:
             yield "the job is taken to save no checkpoints; give checkpoint=True if it does"
 
@@ -219,4 +228,5 @@ class _Planner:
             "failures": replace(recovery, failure_rate=recovery.failure_rate / 2),
         }
         bound = min(doubled, key=lambda x: doubled[x].step * doubled[x].slowdown(every, steps))
-        return recovery.slowdown(every, steps), best, bound
+        slowdown = recovery.slowdown(every, steps)
+        return slowdown, best, "failures" if math.isinf(slowdown) else bound

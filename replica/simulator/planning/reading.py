@@ -66,6 +66,11 @@ class Input:
     rows: float
     reading: Callable[[int], Reading]
 
+    def is_padded(self, replicas: int) -> bool:
+        """Whether some replica is known to get rows of padding."""
+        size = self.schema.batch_size
+        return bool(self.schema.rows) and bool(size % replicas or self.rows < self.steps * size)
+
     @property
     def repays_a_copy(self) -> bool:
         """Whether replicas on the client's host gather their rows from a copy in shared memory."""

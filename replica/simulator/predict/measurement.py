@@ -108,7 +108,7 @@ class Measurement:
         if self.is_cut_short:
             yield f"{name} keeps reading its infeed; the times are for {MAX_INFEEDS:,} values"
         if not self.timing.is_steady:
-            yield f"{name}'s compute time did not settle; trust the ranges, or use an idle machine"
+            yield "the compute time did not settle; trust the ranges, or use an idle machine"
         for site in (self.program.sites[number] for number in self.visits):
             if site.entry in (Entry.SEND, Entry.RECEIVE) or site.callback is not None:
                 yield f"the time of {site.label} depends on another program, and is left out"

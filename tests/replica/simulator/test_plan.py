@@ -40,11 +40,10 @@ def plan():
 
 def test_the_global_batch_is_divided_among_the_hosts_and_crosses_the_clients_link(plan):
     assert [(row.hosts, row.replicas) for row in plan.rows] == [(1, 1), (2, 2), (4, 4)]
-    for row, remote in zip(plan.rows[1:], (500, 750 * 0.94 / 0.87)):
-        assert (row.bound, row.epoch_seconds) == (
-            "input",
-            pytest.approx(remote * ON_THE_WIRE, 0.01),
-        )
+    # Each of 10 steps sends a remote replica its rows, and 0.6 kB of requests.
+    for row, remote in zip(plan.rows[1:], (10 * 50.6, 10 * 3 * 25.6 * 0.94 / 0.87)):
+        assert row.bound == "input"
+        assert row.epoch_seconds == pytest.approx(remote * ON_THE_WIRE, 0.01)
         assert row.rows_per_second == pytest.approx(1000 / row.epoch_seconds)
         assert row.cost == pytest.approx(9 * row.hosts * row.epoch_seconds / 3600)
         assert row.total_seconds > 3 * row.epoch_seconds
@@ -87,7 +86,7 @@ def test_threads_replace_replicas_that_would_not_fit_or_would_be_slower():
         return row.replicas
 
     host = Topology(hosts=1, devices_per_host=4)
-    assert replicas(replace(host, host_memory="400MiB")) == 1
+    assert replicas(replace(host, host_memory="270MiB")) == 1
     assert replicas(replace(host, host_memory_bandwidth="1kB/s")) == 1  # which psum needs
 
 
@@ -146,7 +145,7 @@ def test_a_jax_step_with_per_replica_state_is_planned_like_a_numpy_one():
 
 def test_checkpoints_and_failures_lengthen_a_job():
     def row(**options):
-        topology = replace(WIRE, bandwidth="10kB/s", disk_bandwidth="10kB/s")
+        topology = replace(WIRE, bandwidth="1MB/s", disk_bandwidth="10kB/s")
         data = Dataset(ROWS, 2, epochs=100)
         return replica.plan(train, W, data, topology=topology, hosts=2, **options).rows[0]
 
@@ -167,6 +166,16 @@ def test_the_expected_time_is_that_of_runs_with_random_failures():
             elapsed, needed = elapsed + survived, 42.0
         elapsed += needed
     assert recovery.slowdown(30, 10**6) == pytest.approx(elapsed / 20_000 / 30, rel=0.02)
+
+
+def test_counts_on_which_run_steps_would_refuse_the_padding_are_named():
+    def careless(w, x, mask):
+        return w + replica.pmean(x.mean(0)), None
+
+    def notes(step):
+        return str(replica.plan(step, W, Dataset(ROWS, 8), topology=WIRE, hosts=[2, 3]).notes)
+
+    assert "refuse this step on 3 host(s)" in notes(careless) and "refuse" not in notes(train)
 
 
 def test_a_number_of_steps_is_planned_with_a_row_for_each_replica():
