@@ -139,7 +139,10 @@ class NativeDevice:
 
     def start(self, launch: Launch, on_end: OnRunEnd) -> None:
         def await_end() -> None:
-            self._launches.join()
+            if launch.already_started:
+                self._launches.join()
+            else:
+                self._launches.join_alone()
             [outcome] = self._launches.outcomes()
             assert outcome
             on_end(outcome, self._executor.failure if self._executor else None)

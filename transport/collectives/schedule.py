@@ -7,13 +7,13 @@ records that `transport.native.collectives` runs.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from compiler.runtime.abi import align_up
 from compiler.runtime.program import Collective, Site
-from transport.collectives import barriers, plans
+from transport.collectives import barriers, plans, shared_cores
 from transport.collectives.algorithms import plan_collective
 from transport.collectives.plans import (
     CollectivePlan,
@@ -49,6 +49,13 @@ class Extent(NamedTuple):
     buffer: int
     offset: int
     nbytes: int
+
+
+class CoreSharing(NamedTuple):
+    """How a host's replicas share its cores. They must all agree on it."""
+
+    is_crowded: bool  # some have to take turns
+    core_of: Mapping[int, int]  # by replica, if they are pinned to cores on which they do
 
 
 class Stage(NamedTuple):
@@ -170,12 +177,12 @@ def build_schedule(
     workspace: int,
     tables: Tables,
     replica: int,
-    is_crowded: bool,
+    sharing: CoreSharing,
 ) -> tuple[ScheduleRecord, int]:
     """Returns the schedule, and the end of the shared memory that it uses from `workspace` on.
 
-    Peers must agree whether they are crowded. If so, each hop of a barrier would wait for a core,
-    so it has one level, and a member that is running steals the work of those that are not.
+    On a crowded host each hop of a barrier would wait for a core. So there it has one level, and a
+    member that is running steals the work of those that are not.
     """
     sizes = [shape.nbytes for shape in (*site.operands, *site.results)]
     operand_sizes = sizes[: len(site.operands)]
@@ -183,15 +190,19 @@ def build_schedule(
     fan_out = max(map(len, site.groups), default=1) - 1  # the same for all peers, who must agree
     fits = packed_bytes <= EAGER_PAYLOAD_BYTES and packed_bytes * fan_out <= MAX_EAGER_BYTES
     eager = (fits and plan.reads_only_operands) or not plan.peers  # alone, it needs no staging
-    table_bytes = 8 * (len(sizes) + 1)
+    table_bytes = 8 * (len(sizes) + 1 + shared_cores.MAX_PARTIAL_SUMS)
     blocks = [table_bytes, plan.scratch_bytes, *sizes]
     table, scratch, *staging, end = plans.aligned_offsets(blocks, workspace)
     members, entry_bytes = sorted((*plan.peers, replica)), ENTRY_HEADER_BYTES + packed_bytes * eager
     is_sparse = site.collective in _PAIRWISE and plan.reads_only_operands
     is_wide = barriers.MAX_FLAT_MEMBERS < len(members) <= EAGER_PAYLOAD_BYTES // entry_bytes
-    has_levels = is_wide and not (is_sparse or is_crowded)
+    has_levels = is_wide and not (is_sparse or sharing.is_crowded)
     stealable = None if has_levels else plan.stealable
-    if stealable:
+    by_core = stealable and shared_cores.plan(site, stealable.members, sharing.core_of, replica)
+    if by_core:
+        steps = by_core.reduce_core, by_core.reduce_all
+        rounds = [round_record(site, moves, combiners, tables) for moves in steps]
+    elif stealable:
         rounds = _shard_records(site, stealable, combiners, tables)
     else:
         rounds = [round_record(site, moves, combiners, tables) for moves in plan.rounds]
@@ -211,6 +222,9 @@ def build_schedule(
         table=table,
         scratch=scratch,
     )
+    if by_core:
+        schedule.core_count, schedule.members = len(by_core.holders), tables.words(by_core.holders)
+        schedule.position = by_core.core
     if has_levels:
         _set_signals(schedule, members, replica, entry_bytes, tables)
     return schedule, end

@@ -86,20 +86,20 @@ def choose_pinning(
     allowed, threads = replicas[own].cpus, replicas[own].threads
     layout = read_layout(allowed, system)
     cores = [list(cpus) for _, cpus in itertools.groupby(layout, lambda cpu: cpu.core)]
-    sharers = [replica.threads for replica in replicas if replica.cpus == allowed]
-    before = sum(replica.threads for replica in replicas[:own] if replica.cpus == allowed)
-    busy, nodes = sum(sharers), {cpu.node for cpu in layout}
+    alike = [number for number, replica in enumerate(replicas) if replica.cpus == allowed]
+    counts = [replicas[number].threads for number in alike]
+    before, busy, nodes = sum(counts[: alike.index(own)]), sum(counts), {c.node for c in layout}
     is_alone = not any(r.cpus != allowed and set(r.cpus) & set(allowed) for r in replicas)
     if not is_alone:
         chosen = layout
     elif busy == len(cores):
         chosen = list(itertools.chain(*cores[before : before + threads]))
         policy = waits.ON_ITS_OWN_CORE if threads == 1 < len(layout) else policy
-    elif busy == len(layout) or (busy % len(layout) == 0 and max(sharers) == 1 < len(layout)):
-        chosen = layout[before % len(layout) :][:threads]
+    elif busy == len(layout) or (busy % len(layout) == 0 and max(counts) == 1 < len(layout)):
+        chosen = layout[before * len(layout) // busy :][:threads]
         if threads == 1:
             policy = waits.ON_ITS_OWN_CORE if busy == len(layout) else waits.ON_A_SHARED_CORE
-    elif busy < len(layout) and len(sharers) >= len(nodes):
+    elif busy < len(layout) and len(alike) >= len(nodes):
         units = cores if busy < len(cores) else [[cpu] for cpu in layout]
         near = {unit[0].node for unit in units[before * len(units) // busy :][:threads]}
         chosen = [cpu for cpu in layout if cpu.node in near]
@@ -107,4 +107,5 @@ def choose_pinning(
         chosen = layout
     used = {cpu.node for cpu in chosen}
     has_home = len(used) == 1 and any(system.glob("node/node[1-9]*"))
-    return Pinning(sorted(cpu.number for cpu in chosen), min(used) if has_home else None, policy)
+    cpus = sorted(cpu.number for cpu in chosen)
+    return Pinning(cpus, min(used) if has_home else None, policy)

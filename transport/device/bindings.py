@@ -17,7 +17,7 @@ from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program, Site, bytes_at
 from transport.collectives import schedule
 from transport.collectives.plans import aligned_offsets
-from transport.collectives.schedule import Extent, SendRecvRound, Stage, round_record
+from transport.collectives.schedule import CoreSharing, Extent, SendRecvRound, Stage, round_record
 from transport.device.progress_thread import ProgressThread
 from transport.device.thread_pool import ThreadPool
 from transport.native import waits
@@ -124,7 +124,7 @@ class DeviceContext:
     network: PeerNetwork | None
     address: int  # of its `DeviceRecord`
     hosts: Sequence[Hashable] = ()  # of each replica
-    is_crowded: bool = False  # for any of the replicas on its host
+    sharing: CoreSharing = field(default_factory=lambda: CoreSharing(False, {}))
     addresses: dict[int, str] = field(default_factory=dict)  # of the replicas on other hosts
     failure: BaseException | None = None  # what a callback last raised
     progress_thread: ProgressThread | None = None
@@ -236,7 +236,7 @@ class BoundProgram:
         plan, exchanges = schedule.plan_on_host(site, device.replica, device.hosts)
         combiners = [self._loaded.symbol(name) for name in site.combiners]
         record, end = schedule.build_schedule(
-            site, plan, combiners, self._workspace, self._tables, device.replica, device.is_crowded
+            site, plan, combiners, self._workspace, self._tables, device.replica, device.sharing
         )
         self.end_offset = max(self.end_offset, end)
         if exchanges:

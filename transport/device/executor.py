@@ -11,7 +11,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from compiler.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from compiler.runtime.loader import LoadedProgram
 from compiler.runtime.program import Program
-from transport.device.affinity import CpuDemand, choose_pinning, is_crowded
+from transport.collectives.schedule import CoreSharing
+from transport.device.affinity import CpuDemand, Pinning, choose_pinning, is_crowded
 from transport.device.bindings import BoundProgram, DeviceContext, HostCall, OnReceive, Routes
 from transport.device.thread_pool import ThreadPool
 from transport.messages.descriptors import reserve_descriptors
@@ -125,11 +126,9 @@ class DeviceExecutor:
         neighbours = [r for r, remote in enumerate(is_remote) if not remote]
         self._record.waiter.table_memory = self._peer_records[neighbours[0]].memory
         demands = demands or dict.fromkeys(neighbours, self._own_demand())
-        replicas = [demands[neighbour] for neighbour in neighbours]
-        self._pin(replicas, neighbours.index(self.replica), list(demands.values()))
-        crowded = any(is_crowded(demand, replicas) for demand in set(replicas))
-        if (hosts, crowded) != (self._context.hosts, self._context.is_crowded):
-            self._context.hosts, self._context.is_crowded = hosts, crowded
+        sharing = self._pin(neighbours, demands)
+        if (hosts, sharing) != (self._context.hosts, self._context.sharing):
+            self._context.hosts, self._context.sharing = hosts, sharing
             for bound in self._bound.values():
                 bound.bind_sites()
 
@@ -149,17 +148,18 @@ class DeviceExecutor:
         cpus = tuple(sorted(os.sched_getaffinity(0)))
         return CpuDemand(self._context.pool.threads, cpus, len(cpus))
 
-    def _pin(self, replicas: list[CpuDemand], own: int, workers: list[CpuDemand]) -> None:
-        waiter, pool, allowed = self._record.waiter, self._context.pool, replicas[own].cpus
-        policy = waits.OVERSUBSCRIBED if is_crowded(replicas[own], workers) else waits.IN_A_RUN
-        pinning = choose_pinning(replicas, own, policy)
+    def _pin(self, neighbours: list[int], demands: Mapping[int, CpuDemand]) -> CoreSharing:
+        waiter, pool, own = self._record.waiter, self._context.pool, demands[self.replica]
+        policy = waits.OVERSUBSCRIBED if is_crowded(own, demands.values()) else waits.IN_A_RUN
+        replicas = [demands[neighbour] for neighbour in neighbours]
+        pinning = choose_pinning(replicas, neighbours.index(self.replica), policy)
         pool.set_policy(policy)
         pinning.policy.apply(waiter)
         waiter.pinned_mask = waiter.unpinned_until_ns = 0
         if pinning.policy is waits.ON_A_SHARED_CORE:
-            words = allowed[-1] // 64 + 1
+            words = own.cpus[-1] // 64 + 1
             waiter.pinned_mask = self._tables.words(_cpu_mask(pinning.cpus, words))
-            waiter.unpinned_mask = self._tables.words(_cpu_mask(allowed, words))
+            waiter.unpinned_mask = self._tables.words(_cpu_mask(own.cpus, words))
             waiter.mask_bytes = 8 * words
         for thread in self._thread.native_id or 0, *pool.thread_ids:
             with contextlib.suppress(OSError):  # a sandbox may forbid it
@@ -167,6 +167,21 @@ class DeviceExecutor:
         if pinning.node != self._node:
             self._node = pinning.node
             self.memory.prefer_node(pinning.node)
+        return self._share_cores(neighbours, replicas, pinning)
+
+    def _share_cores(
+        self, neighbours: list[int], replicas: list[CpuDemand], pinning: Pinning
+    ) -> CoreSharing:
+        """Every replica on the host comes to the same answer."""
+        core_of, kinds = {}, set(replicas)
+        if pinning.policy is waits.ON_A_SHARED_CORE and len(kinds) == 1:
+            cpus = len(replicas[0].cpus)
+            core_of = {r: rank * cpus // len(neighbours) for rank, r in enumerate(neighbours)}
+        sharers = {r for r in core_of if core_of[r] == core_of[self.replica]} - {self.replica}
+        self._record.core_sharers = len(sharers)
+        for neighbour in neighbours:
+            self._peer_records[neighbour].shares_core = neighbour in sharers
+        return CoreSharing(any(is_crowded(kind, replicas) for kind in kinds), core_of)
 
     def bind(
         self,

@@ -11,7 +11,7 @@ collective until its peers have finished with them.
 
 A large all-reduce on one host steals work instead of closing with a barrier. After the first
 barrier, whoever is running reduces any unclaimed shard, so a member that is waiting for a core need
-not be scheduled until all is done.
+not be scheduled until all is done. A small one among replicas that share cores is summed by core.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from transport.native.waits import advance, notify, wait_for
 from transport.status import Code
 
 _BLOCK_BYTES = 8 << 10  # partial sums stay in the first-level cache
+_SPIN_NS = 50_000  # on a shared core, when no replica there has work
 _MAX_DEPTH = records.MAX_REPLICAS.bit_length()
 
 
@@ -77,10 +78,9 @@ def _locate_buffers(schedule: Record, peer: Record, operands: Value, table: Valu
 
 
 @routine(DeviceRecord, ScheduleRecord, int, int)
-def _flat_barrier(
+def _signal_peers(
     f: Function, device: Record, schedule: Record, site: Value, buffers: Value
 ) -> None:
-    """Waits until every peer has reached this site, and notes where their buffers are."""
     offer = _peer(device, device.replica).offer
     with count(f, schedule.peer_count) as number:
         replica = words(schedule.peers)[number]
@@ -91,11 +91,36 @@ def _flat_barrier(
         ours.site, ours.table, ours.offer = site, schedule.table, offer
         advance(f, ours.part("sequence"), peer.sequence)
 
+
+@routine(DeviceRecord, ScheduleRecord, int, int)
+def _await_peers(f: Function, device: Record, schedule: Record, site: Value, near: Value) -> None:
+    """Waits for the peers that share this device's core if `near` is 1, or else for the others.
+
+    Once all that share it have come, the device spins for the rest of the collective. A yield
+    could only hand the core to one that has nothing to do either.
+    """
+    waiter, arrived = device.part("waiter"), f.variable(site.like(0))
     with count(f, schedule.peer_count) as number:
         peer = _peer(device, replica := words(schedule.peers)[number])
-        theirs = _await_peer(f, device, replica, site)
-        _locate_buffers(schedule, peer, theirs.end_address, theirs.table)
-        peer.offer = theirs.offer
+        with f.when(peer.shares_core.eq(near)):
+            theirs = _await_peer(f, device, replica, site)
+            _locate_buffers(schedule, peer, theirs.end_address, theirs.table)
+            peer.offer = theirs.offer
+            arrived.set(arrived.get() + 1)
+    with f.when(near.ne(0) & arrived.get().eq(device.core_sharers)):
+        waiter.spin_ns = waiter.unpinned_until_ns.eq(0).select(waiter.yield_ns.min(_SPIN_NS), 0)
+
+
+@routine(DeviceRecord, ScheduleRecord, int, int)
+def _flat_barrier(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
+) -> None:
+    """Waits until every peer has reached this site, and notes where their buffers are."""
+    _signal_peers(f, device, schedule, site, buffers)
+    with f.when(device.core_sharers.ne(0)):
+        device.part("waiter").spin_ns = 0
+        check(_await_peers(f, device, schedule, site, 1))
+    check(_await_peers(f, device, schedule, site, 0))
 
 
 @routine(DeviceRecord, ScheduleRecord, int, int, int)
@@ -222,36 +247,51 @@ def _control(device: Record, replica: Value) -> Record:
     return Record(ControlBlock, _peer(device, replica).memory)
 
 
+def _offer(device: Record) -> None:
+    """A device never makes the same offer twice, so a latecomer claims nothing of a later one."""
+    offer = Record(ControlBlock, device.memory).counter("offer")
+    _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
+    offer.atomic_store(offered)
+
+
+@routine(DeviceRecord, int)
+def _claim(f: Function, device: Record, replica: Value) -> None:
+    """Returns OK to the first device that takes up a member's offer, and BUSY to the others."""
+    offer, offered = _control(device, replica).counter("offer"), _peer(device, replica).offer
+    return_if(offer.atomic_load().ne(offered), Code.BUSY)
+    return_if(offer.compare_and_swap(offered, offered + 1).ne(offered), Code.BUSY)
+
+
+@routine(DeviceRecord, int)
+def _release(f: Function, device: Record, replica: Value) -> None:
+    releases = _control(device, replica).part("releases")
+    releases.at("value").atomic_update("add", 1)
+    notify(f, releases)
+
+
 @routine(DeviceRecord, ScheduleRecord, int)
 def _claim_shard(f: Function, device: Record, schedule: Record, position: Value) -> None:
     """Reduces a member's shard, unless it is claimed. Whoever finishes the last releases everyone.
 
-    A device never makes the same offer twice, so a latecomer claims nothing of a later collective.
     Each decrement publishes a shard to the thread that makes the next, and the releases publish
     them all.
     """
     members = words(schedule.members)
-    offer = _control(device, members[position]).counter("offer")
-    offered = _peer(device, members[position]).offer
-    return_if(offer.atomic_load().ne(offered), Code.OK)
-    return_if(offer.compare_and_swap(offered, offered + 1).ne(offered), Code.OK)
+    return_if(_claim(f, device, members[position]).ne(Code.OK), Code.OK)
     run_round(f, device, routines.element(records.Round, schedule.rounds, position))
     unfinished = _control(device, members[0]).counter("unfinished")
     return_if(unfinished.atomic_update("sub", 1) > 1, Code.OK)
     with count(f, schedule.round_count) as number:
-        releases = _control(device, members[number]).part("releases")
-        releases.at("value").atomic_update("add", 1)
-        notify(f, releases)
+        _release(f, device, members[number])
 
 
 @routine(DeviceRecord, ScheduleRecord, int, int)
 def _run_shards(f: Function, device: Record, schedule: Record, site: Value, buffers: Value) -> None:
     """Offers this device's shard, claims every one that it can, and waits to be released."""
     control, size = Record(ControlBlock, device.memory), schedule.round_count
-    releases, offer = control.part("releases"), control.counter("offer")
+    releases = control.part("releases")
     released = releases.at("value").atomic_load() + 1
-    _peer(device, device.replica).offer = offered = (offer.atomic_load() | 1) + 2
-    offer.atomic_store(offered)
+    _offer(device)
     control.counter("unfinished").atomic_store(size)  # only the first member's is used
     check(_flat_barrier(f, device, schedule, site, buffers))
     with count(f, (releases.at("value").atomic_load().eq(released)).select(0, size)) as distance:
@@ -260,15 +300,58 @@ def _run_shards(f: Function, device: Record, schedule: Record, site: Value, buff
 
 
 @routine(DeviceRecord, ScheduleRecord, int, int)
+def _run_by_core(
+    f: Function, device: Record, schedule: Record, site: Value, buffers: Value
+) -> None:
+    """Runs a `CorePlan`. Whoever claims a core's sums makes them, and then releases everyone once.
+
+    It releases only after the whole barrier, so no release can be taken for another visit's. The
+    two blocks of sums alternate. One is written again only after a further visit, which every
+    member has entered only when it had finished reading.
+    """
+    releases, own = _control(device, device.replica).part("releases"), _peer(device, device.replica)
+    released, holders = (
+        releases.at("value").atomic_load() + schedule.core_count,
+        words(schedule.members),
+    )
+    own.sequence += 1
+    block = (own.sequence & 1) * records.PARTIAL_SUMS_BYTES + records.PARTIAL_SUMS_OFFSET
+    with count(f, schedule.core_count) as core:
+        sums = _peer(device, holders[core]).memory + block
+        words(own.table)[schedule.operand_count * 2 + 1 + core] = sums - device.memory
+    _offer(device)
+    _signal_peers(f, device, schedule, site, buffers)
+    check(_await_peers(f, device, schedule, site, 1))
+    has_claimed = _claim(f, device, holders[schedule.position]).eq(Code.OK)
+    with f.when(has_claimed):
+        run_round(f, device, schedule.rounds)
+    check(_await_peers(f, device, schedule, site, 0))
+    with f.when(has_claimed):
+        _release(f, device, device.replica)
+        with count(f, schedule.peer_count) as number:
+            _release(f, device, words(schedule.peers)[number])
+    with f.when(~has_claimed):
+        device.part("waiter").spin_ns = 0  # the one that has may need this core
+    check(wait_for(f, device.part("waiter"), releases, released))
+    run_round(f, device, routines.element(records.Round, schedule.rounds, site.like(1)))
+
+
+@routine(DeviceRecord, ScheduleRecord, int, int)
 def run_schedule(
     f: Function, device: Record, schedule: Record, site: Value, buffers: Value
 ) -> None:
     """Runs one collective. `buffers` lists the addresses of its operands and then its results."""
     table = _publish_buffers(f, device, schedule, buffers)
+    code, is_by_core = f.variable(site.like(0)), schedule.core_count.ne(0)
     with f.when(schedule.members.eq(0)):
-        check(_run_rounds(f, device, schedule, site, buffers))
-    with f.when(schedule.members.ne(0)):
-        check(_run_shards(f, device, schedule, site, buffers))
+        code.set(_run_rounds(f, device, schedule, site, buffers))
+    with f.when(schedule.members.ne(0) & ~is_by_core):
+        code.set(_run_shards(f, device, schedule, site, buffers))
+    with f.when(is_by_core):
+        code.set(_run_by_core(f, device, schedule, site, buffers))
+    with f.when(device.core_sharers.ne(0)):
+        device.part("waiter").spin_ns = 0
+    check(code.get())
     with count(f, schedule.eager.eq(0).select(schedule.operand_count, 0)) as number:
         result = schedule.operand_count + number
         address, used = words(buffers)[result], device.memory + table[result]

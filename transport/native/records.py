@@ -175,6 +175,8 @@ class ControlBlock(ctypes.Structure):
 DIRECTORY_OFFSET = 4096  # which channel each queue slot holds
 ARGUMENTS_OFFSET = 1 << 16  # the heap offsets of a request's arguments, and then of its results
 MAX_ARGUMENTS = 1 << 20  # with the results
+PARTIAL_SUMS_OFFSET = 12 << 20  # two blocks, which alternate; see `collectives.shared_cores`
+PARTIAL_SUMS_BYTES = 1 << 20
 BARRIER_SLOTS_OFFSET = 1 << 24  # two for each replica
 MAX_REPLICAS = 4096
 HEAP_OFFSET = (1 << 29) + STAGGER_BYTES
@@ -289,6 +291,7 @@ class ScheduleRecord(ctypes.Structure):
     rounds: int
     members: int  # if not 0, the group, and then the rounds are its members' shards
     position: int  # of this device in it
+    core_count: int  # if not 0, `members` are a `CorePlan`'s holders, and `position` is its core
     operand_count: int
     sizes: int  # of each operand and result
     eager: int  # whether operands travel in the barrier slots
@@ -379,10 +382,11 @@ class Peer(ctypes.Structure):
     """A replica on this host. From a barrier on, its buffer b is at `origin + table[b]`."""
 
     memory: int
-    sequence: int  # of the last barrier
+    sequence: int  # of the last barrier; the device's own counts its sums by core
     origin: int
     table: int
     offer: int
+    shares_core: int  # with this device, to which both are pinned
 
 
 @record
@@ -395,6 +399,7 @@ class DeviceRecord(ctypes.Structure):
     huge_arena_bytes: int
     replica: int
     replica_count: int
+    core_sharers: int  # how many peers do
     peers: int
     bindings: int  # the address of a word for each slot
     idle_waiter: int  # the address of the waiter for use between runs

@@ -15,6 +15,7 @@ from transport.native.waits import FOR_A_RUN, HostWaiter, deadline_after
 from transport.shm.device_memory import DeviceMemory
 from transport.status import Code
 
+_LONE_SLEEP_NS = 10**9
 _pack_request = struct.Struct("qqQqqqq").pack  # the fields of `records.LaunchRequest`
 
 
@@ -90,6 +91,15 @@ class LaunchQueue:
             if all(self.outcomes()):
                 return True
         return False
+
+    def join_alone(self) -> None:
+        """Waits for a run that no other thread or process waits for, and sees no signals.
+
+        It wakes rarely, as each time it would take a core from a replica, and hold up all the rest.
+        """
+        record = self._waiter.record
+        record.sleeps_left, record.sleep_ns = -1, _LONE_SLEEP_NS
+        native(launches.await_all)(self._address)
 
     def outcomes(self) -> list[Outcome | None]:
         """How the last run ended on each device, or None where it has not."""

@@ -4,15 +4,21 @@ import ctypes
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
-from scripted_devices import Rig
+from clusters import eventually
+from scripted_devices import Rig, check_collective, check_every_collective, collective_site
 
+from compiler.hlo.shape import Shape
 from compiler.lir import llvm
 from compiler.lir.function import Module
 from compiler.lir.target import native_target
+from compiler.runtime.program import Collective
 from transport.device.affinity import CpuDemand, choose_pinning, is_crowded
 from transport.native import waits
+from transport.native.records import PARTIAL_SUMS_OFFSET
 from transport.shm.device_memory import DeviceMemory
+from transport.status import Code
 
 
 def machine(folder, node_of_core, siblings_of_core):
@@ -147,7 +153,38 @@ def test_single_threaded_replicas_that_divide_evenly_are_pinned(
 ):
     with Rig(replicas, threads=threads) as rig:
         seen = rig.run([], lambda run: sorted(os.sched_getaffinity(0)))
-    assert seen == [[cores[r % 2]] if is_pinned else cores for r in range(replicas)]
+    assert seen == [[cores[2 * r // replicas]] if is_pinned else cores for r in range(replicas)]
+
+
+def all_reduces(replicas):
+    """Of everyone, in two orders, and of halves that each span the cores."""
+    shapes = Shape(np.int8, (1001,)), Shape(np.float64, (0,)), Shape(np.float32, (9001,))
+    everyone = range(replicas)
+    groupings = [everyone], [everyone[::-1]], [everyone[::2], everyone[1::2]]
+    return [collective_site(Collective.ALL_REDUCE, groups, *shapes) for groups in groupings]
+
+
+@pytest.mark.parametrize("replicas", [4, 6, 8])
+def test_sums_by_core_give_the_reference_bits(cores, replicas):
+    with Rig(replicas) as rig:
+        rig.run(all_reduces(replicas), check_every_collective)
+        has_sums = [each.mapping.bytes()[PARTIAL_SUMS_OFFSET:][:64].any() for each in rig.memories]
+    assert np.flatnonzero(has_sums).tolist() == [0, replicas // 2 - 1, replicas // 2, replicas - 1]
+
+
+def test_sums_by_core_find_a_mismatch_and_leave_nothing_of_an_aborted_run(cores):
+    def uneven(run):
+        for step in range(3 + (run.replica != 2)):
+            check_collective(run, 0, step)
+
+    with Rig(4) as rig:
+        rig.start(all_reduces(4)[:1] * 2, lambda run: check_collective(run, run.replica // 2, 0))
+        assert rig.finish() == [Code.MISMATCH] * 4
+        rig.start(all_reduces(4), uneven)
+        eventually(lambda: [m.status().visits for m in rig.memories] == [4, 4, 3, 4])
+        eventually(lambda: rig.launches.outcomes()[2])
+        assert rig.abort() == [Code.ABORTED, Code.ABORTED, Code.OK, Code.ABORTED]
+        rig.run(all_reduces(4), check_every_collective)
 
 
 def compiled(*routines):
