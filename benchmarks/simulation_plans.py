@@ -33,7 +33,7 @@ from simulation_accuracy import Commands, namespaces
 
 import replica
 
-JOB_SECONDS = 3.0
+JOB_SECONDS = 2.5
 
 
 class Cluster(NamedTuple):
@@ -112,7 +112,7 @@ JOBS = {
     "stream": Job(train, (64, 32, 10), 64, 8, "stream"),
     "shards": Job(train, (256, 256, 10), 512, 4, "shards"),
     "ring": Job(ring, (256, 48), 2048, 1, "shards"),
-    "wide": Job(train, (128, 128, 128, 128, 10), 32768, 2, "shards"),  # bound by compute
+    "wide": Job(train, (64,) * 8 + (10,), 32768, 2, "shards"),  # bound by compute
     "deep": Job(train, (256,) * 7, 8192, 2, "shards"),  # whose gradients overlap its compute
 }
 

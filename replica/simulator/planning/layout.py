@@ -58,7 +58,7 @@ class Layout:
         # The first chunk's feeding overlaps no steps, or else the last one's steps no feeding.
         alone = feeding if feeding < stepping else stepping * min(steps, chunk) / 2
         moving = self._start_seconds() + self._reading.opening_seconds + self._fetch_seconds()
-        return self._compiled.seconds + moving + alone
+        return self._job.input.listing_seconds + self._compiled.seconds + moving + alone
 
     def recovery(self, failure_rate: float) -> Recovery:
         """A lost host is silent, so it is missed only when its heartbeats are."""

@@ -8,13 +8,13 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compiler.errors import InvalidArgumentError, ResourceExhaustedError
 from compiler.options import CompileOptions
 from compiler.validation import check_count
 from placer.topology import Topology
-from replica.data.dataset import optional_count, source_of
+from replica.data.dataset import Dataset, optional_count
 from replica.simulator.planning.job import Job
 from replica.simulator.planning.layout import Layout
 from replica.simulator.planning.reading import Input, measure_input
@@ -22,9 +22,6 @@ from replica.simulator.planning.rows import DOES_NOT_FIT, Plan, PlanRow
 from replica.simulator.predict.display import format_bytes
 from replica.topology_files import TopologySource, load_topology
 from transport.native.records import MAX_REPLICAS
-
-if TYPE_CHECKING:
-    from replica.data.dataset import Dataset
 
 _HOUR = 3600.0
 _CHECKED_HOSTS = 16
@@ -70,7 +67,7 @@ def plan(
     failures = _optional_rate("failures_per_host_hour", failures_per_host_hour)
     every = optional_count("checkpoint_every", checkpoint_every, 1)
     given = None if hosts is None else _check_hosts(topology, hosts)
-    input = measure_input(source_of(data), optional_count("steps_per_epoch", steps_per_epoch, 1))
+    input = measure_input(data, optional_count("steps_per_epoch", steps_per_epoch, 1))
     choices = _thread_counts(topology, input, threads)
     per_host = topology.devices_per_host // choices[0]
     counts = given or _default_hosts(topology, input, per_host)

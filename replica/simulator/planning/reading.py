@@ -15,6 +15,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
 from replica.data.columns import PADDING, Schema, gather_rows, gather_shard
+from replica.data.dataset import Dataset, source_of
 from replica.data.indexed import IndexedSource
 from replica.data.lists import BatchList
 from replica.data.shards.reader import ShardReader
@@ -65,6 +66,7 @@ class Input:
     steps: int
     rows: float
     reading: Callable[[int], Reading]
+    listing_seconds: float = 0.0  # to find and open its files
 
     def is_padded(self, replicas: int) -> bool:
         """Whether some replica is known to get rows of padding."""
@@ -110,8 +112,14 @@ class _Reads:
         return Timing(typical, low, high)
 
 
-def measure_input(source: BatchSource, steps: int | None) -> Input:
+def measure_input(data: Dataset | int, steps: int | None) -> Input:
     """Reads the start of a source, or all of an epoch if only that tells its length."""
+    start, source = time.perf_counter(), source_of(data)
+    listing = time.perf_counter() - start
+    return replace(_measure(source, steps), listing_seconds=listing)
+
+
+def _measure(source: BatchSource, steps: int | None) -> Input:
     if source.epochs is None:
         raise InvalidArgumentError(
             "the Dataset has epochs=None, so the job has no end to plan for; give it a number of "

@@ -79,6 +79,10 @@ class CollectiveCosts:
             for rounds in self._loads(site)
         )
 
+    def first_latency(self, site: Site) -> float:
+        """That of its first round, which is 0 if hosts begin by summing their own."""
+        return min(rounds[0].latency if rounds else 0 for rounds in self._loads(site))
+
     def _loads(self, site: Site) -> list[list[LinkLoad]]:
         if (site := _unnamed(site)) not in self._rounds:
             groups = self._groups(site)

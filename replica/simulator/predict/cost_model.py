@@ -107,9 +107,13 @@ class CostModel:
         return _Step(compute, communication, wait)
 
     def _site_costs(self, factors: NetworkFactors) -> dict[int, SiteCost]:
-        seconds, handling = self.collectives.seconds, self.collectives.handling_seconds
+        costs = self.collectives
         return {
-            number: SiteCost(seconds(site, factors), handling(site) * factors.messages)
+            number: SiteCost(
+                costs.seconds(site, factors),
+                costs.handling_seconds(site) * factors.messages,
+                costs.first_latency(site) * factors.latency,
+            )
             for number, site in self._collectives.items()
         }
 

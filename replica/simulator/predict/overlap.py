@@ -12,10 +12,11 @@ from replica.simulator.predict.measurement import Measurement
 
 
 class SiteCost(NamedTuple):
-    """The time of a collective alone, and the part of that for which its messages need a core."""
+    """The time of a collective alone, and two parts of that."""
 
     seconds: float
-    handling: float
+    handling: float  # for which its messages need a core
+    first_latency: float  # which a bucket saves by sending while the one before still receives
 
 
 def exposed_seconds(
@@ -53,8 +54,8 @@ class _BucketQueue:
         self._threads, self._buckets = threads, deque[_Bucket]()
 
     def start(self, site: int, cost: SiteCost) -> None:
-        if cost.seconds:
-            self._buckets.append(_Bucket(site, cost.seconds, cost.handling / cost.seconds))
+        if (seconds := cost.seconds - cost.first_latency * bool(self._buckets)) > 0:
+            self._buckets.append(_Bucket(site, seconds, cost.handling / seconds))
 
     def work_beside(self, compute: float) -> float:
         """Goes on during so much compute, and returns the time that this takes from it."""

@@ -80,6 +80,7 @@ def test_buckets_hide_behind_the_compute_that_follows_them():
     assert exposed() == pytest.approx(bucket, rel=0.05)  # only the last shows
     assert exposed(bandwidth="100kB/s") == pytest.approx(800 * bucket - 7, rel=0.02)
     assert exposed(encryption="5MB/s") == pytest.approx(8 * 0.4, rel=0.05)  # as it needs the core
+    assert exposed(latency=100) == pytest.approx(100 + 8 * bucket - 7, rel=0.01)  # and not 800
     assert exposed(hosts=1, devices_per_host=2) < 0.01
 
 
