@@ -149,11 +149,11 @@ def test_checkpoints_and_failures_lengthen_a_job():
         data = Dataset(ROWS, 2, epochs=100)
         return replica.plan(train, W, data, topology=topology, hosts=2, **options).rows[0]
 
-    plain, saved, failing = row(), row(checkpoint_every=1), row(failures_per_host_hour=10)
-    assert saved.epoch_seconds - plain.epoch_seconds == pytest.approx(500 * 0.1, rel=0.05)
-    young = math.sqrt(2 * 0.1 * 180) / plain.step.seconds
+    saved, failing = row(checkpoint_every=1), row(failures_per_host_hour=10)
+    assert saved.epoch_seconds / 500 - saved.step.seconds == pytest.approx(0.1, rel=0.05)
+    young = math.sqrt(2 * 0.1 * 180) / failing.step.seconds
     assert failing.best_checkpoint_every == pytest.approx(young, rel=0.1)
-    assert plain.epoch_seconds < failing.epoch_seconds < saved.epoch_seconds
+    assert 1.05 < failing.epoch_seconds / 500 / failing.step.seconds < 1.15  # 10 s + 6 s in 180
     assert row(failures_per_host_hour=1000).bound == "failures"
 
 
