@@ -5,6 +5,7 @@ python benchmarks/data.py [SECTION ...] [--torch PYTHON] [--layouts NAME ...]
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -22,7 +23,7 @@ import training
 
 import replica
 
-FILES, BATCH, EPOCHS, TURNS = 24, 1024, 8, 3
+FILES, BATCH, EPOCHS, TURNS = 24, 1024, 6, 3
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -90,8 +91,8 @@ def pyarrow_seconds(folder):
 
 def torch_rates(python, folder):
     script = Path(__file__).with_name("torch_loaders.py")
-    done = subprocess.run([python, script, folder, str(BATCH), str(CORES)], stdout=subprocess.PIPE)
-    return [float(word) for word in done.stdout.split()] if done.returncode == 0 else []
+    printed = subprocess.check_output([python, script, folder, str(BATCH), str(CORES)])
+    return [float(word) for word in printed.split()]
 
 
 def rates(options):
@@ -102,10 +103,13 @@ def rates(options):
                 if run(client, folder, 2) != 2 * total:
                     sys.exit(f"the labels of {name} do not add up")
                 turns = [
-                    (seconds(lambda: run(client, folder, EPOCHS)) / EPOCHS, pyarrow_seconds(folder))
+                    [seconds(functools.partial(run, client, folder, n)) for n in (1, 1 + EPOCHS)]
+                    + [pyarrow_seconds(folder)]
                     for _ in range(TURNS)
                 ]
-                ours, alone = FILES * LAYOUTS[name][1] / np.min(turns, axis=0)
+                first, longer, decoding = np.min(turns, axis=0)  # a run's start is not counted
+                rows = FILES * LAYOUTS[name][1]
+                ours, alone = rows * EPOCHS / (longer - first), rows / decoding
                 print(f"{name:8} {ours / 1e6:6.2f}: {ours / alone:.0%} of pyarrow alone", end="")
                 peers = torch_rates(options.torch, folder) if options.torch else []
                 for kind, rate in zip(("rows", "whole batches"), peers):

@@ -7,6 +7,7 @@ Each worker shuffles one file at a time, so a batch holds rows of one file only.
 
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -57,5 +58,8 @@ def rows_per_second(loader):
 if __name__ == "__main__":
     folder, batch_size, workers = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     print(rows_per_second(DataLoader(Shards(folder), batch_size, num_workers=workers)))
-    print(rows_per_second(DataLoader(Shards(folder, batch_size), None, num_workers=workers)))
+    # As NumPy arrays, batches cross between processes several times as fast as tensors do.
+    batches = DataLoader(Shards(folder, batch_size), None, num_workers=workers, collate_fn=dict)
+    print(rows_per_second(batches))
