@@ -59,10 +59,10 @@ def test_a_worker_with_another_file_or_none_says_so(client, tmp_path):
         (tmp_path / "other.npy").replace(path)
         return n, batch
 
-    with pytest.raises(replica.FailedPreconditionError, match=r"0: on .*not the file that the cl"):
+    with pytest.raises(replica.FailedPreconditionError, match=r"\d: on .*not the file that the cl"):
         client.run_steps(replacing, np.int32(0), data)
     path.unlink()
-    with pytest.raises(replica.FailedPreconditionError, match=r"replica 0: on .*there is no file"):
+    with pytest.raises(replica.FailedPreconditionError, match=r"replica \d: on .*there is no file"):
         client.run_steps(lambda n, batch, mask: (n, batch), np.int32(0), data)
 
 
