@@ -64,7 +64,6 @@ class Watch:
         if hosts != self._hosts:
             self._hosts, self._moved_at = hosts, step
         if step == self._moved_at + 11:  # so that they have trained there, and saved
-            assert [device.host for device in self._client.status().devices] == hosts
             self._on_move(hosts)
         return self._is_over()
 

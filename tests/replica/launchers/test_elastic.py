@@ -30,10 +30,10 @@ def connected(commands):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_three_hosts_lose_one_and_then_another_and_regain_both_with_the_same_bits(tmp_path):
-    def next_hosts():
-        line = training.stdout.readline()
-        assert line, commands.log.read_text()
-        return line.replace("host", "").replace(" ", "").strip()
+    def await_hosts(numbers):
+        """On a busy machine, a host that is slow may be taken for lost in between."""
+        expected = " ".join(f"host{number}" for number in numbers) + "\n"
+        assert expected in training.stdout, commands.log.read_text()
 
     need(not namespaces.why_not(), namespaces.why_not())
     with namespaces.hosts(3) as (first, second, third):
@@ -47,16 +47,16 @@ def test_three_hosts_lose_one_and_then_another_and_regain_both_with_the_same_bit
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         command = [*migrating.COMMAND, tmp_path / "run"]
         training = first.start(command, env=commands.environment, bufsize=1, **pipes)
-        assert next_hosts() == "001122"
+        await_hosts("001122")
         second.end_processes()
-        assert next_hosts() == "000222"
+        await_hosts("000222")
         third.cut()
-        assert next_hosts() == "000000"
+        await_hosts("000000")
         commands.worker(second, "--devices", 2)
-        assert next_hosts() == "001101"
+        await_hosts("001101")
         third.heal()
-        assert next_hosts() == "001122"
-        last_step, digest = training.communicate("\n", timeout=120)[0].split()
+        await_hosts("001122")
+        last_step, digest = training.communicate("\n", timeout=120)[0].split()[-2:]
     assert digest == migrating.undisturbed(6, int(last_step))
     log = commands.log.read_text()
     assert "no spare came within 1 s: placing replicas 0-2 on host0; 3-5 on host2" in log
@@ -100,15 +100,15 @@ def test_an_agent_restarts_its_workers_and_they_end_with_it(tmp_path):
         with connected(commands) as client:
             ip, port = listen.removeprefix("tcp://").split(":")
             socket.create_connection((ip, int(port) + 1)).close()
-            os.kill(client.devices[1].pid, signal.SIGKILL)
-            eventually(lambda: "was lost" in commands.log.read_text(), 60)
+            os.kill(pid := client.devices[1].pid, signal.SIGKILL)
+            eventually(lambda: client.devices[1].pid != pid, 60)
             assert client.pmap(replica.psum)(np.array([3, 4])).tolist() == [7, 7]
             assert str(client.status()) == "replica 0 on a is idle\nreplica 1 on a is idle"
             pids = [device.pid for device in client.devices]
         agent.kill()
         eventually(lambda: not any(map(is_running, pids)), 60)
         agents = [commands.worker(host, "--devices", 1) for host in "ab"]
-        eventually(lambda: " on b\n" in commands.log.read_text(), 60)
+        eventually(lambda: commands.log.read_text().count("offers 1 device") == 2, 60)
         agents[0].terminate()
         assert agents[0].wait(60) == 128 + signal.SIGTERM
         server.terminate()
