@@ -10,6 +10,7 @@ import replica
 from replica.api import core_of
 from replica.client.buffers import digests
 from replica.client.session import Session
+from replica.dispatch import replicated
 from replica.dispatch.replicated import put_rows
 from replica.protocol.messages import Read, Write
 from replica.training.state import TrainingState
@@ -74,3 +75,12 @@ def test_rows_that_differ_in_the_sign_of_one_zero_are_kept(
     fetched = TrainingState.of((same, rows[0]), 3).fetch(arrays, exact=True)
     assert_same(tuple(fetched.stacks), (same[np.newaxis], rows))
     assert moved["down"] == same.nbytes + 2 * rows[0].nbytes
+
+
+def test_a_large_state_is_broadcast_through_shared_memory_too(monkeypatch):
+    monkeypatch.setattr(replicated, "_MAX_COPIED_BYTES", 0)
+    with replica.local_cluster(2) as client:
+        for count in 1, len(SHARED):
+            arrays = put_rows(core_of(client), [x[np.newaxis] for x in SHARED[:count]])
+            for array, given in zip(arrays, SHARED):
+                assert_same(array.fetch(), np.stack([given] * 2))
