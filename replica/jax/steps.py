@@ -12,9 +12,13 @@ import numpy as np
 from jax.tree_util import keystr
 
 from compiler.errors import InvalidArgumentError
+from compiler.hlo.instruction import Computation
 from compiler.hlo.types import Array
+from compiler.numpy_errors import IntegerOverflowError
+from compiler.ops.control import call
 from replica.dispatch.compiled_function import Lowered, TraceCache
 from replica.frontend.communication import replica_count
+from replica.frontend.tracer.checks import require_within
 from replica.frontend.tracer.tracing import call_computation
 from replica.jax import lowering
 from replica.jax.internals import Aval, stored_type, to_host, trace_context
@@ -100,8 +104,8 @@ class BoundJaxStep(BoundStep):
     def _trace(self, state: Mapping[str, Any], batch: Any, mask: Any) -> tuple[Any, list[Any]]:
         """Lowers the JAX function for these traced arrays, and adds it to the current trace."""
         fed_tree: Any
-        fed, fed_tree = jax.tree.flatten((batch, mask))
-        fed = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in fed]
+        given, fed_tree = jax.tree.flatten((batch, mask))
+        fed = [x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in given]
         count, function = len(self._avals), self._step.function
 
         def of_leaves(*leaves: Any) -> Any:
@@ -114,6 +118,9 @@ class BoundJaxStep(BoundStep):
         if (lowered := self._step.cache.get(key)) is None:
             lowered = lowering.lower_per_replica(of_leaves, avals, name, axis_name, replica_count())
             self._step.cache.add(key, lowered)
+        for number, (path, column) in enumerate(jax.tree.leaves_with_path(batch), count):
+            if _reads_parameter(lowered.computation, number):
+                _require_narrowing_fits(column, f"batch{keystr(path)}")
         self.callbacks = lowered.callbacks
         self._output_tree = lowered.outputs.tree.children()[1]
         self._output_avals = lowered.outputs.avals[count:]
@@ -161,6 +168,25 @@ class BoundJaxStep(BoundStep):
     def _checked(self, part: str, tree: Any) -> Any:
         lowering.check_values(f"the step {name_of(self._step.function)}", tree, part)
         return tree
+
+
+def _reads_parameter(computation: Computation, number: int) -> bool:
+    """Whether anything is done with a parameter, besides passing it to calls that ignore it."""
+    x = computation.parameters[number]
+    return x is computation.root or any(
+        user.op is not call or _reads_parameter(user["to_apply"], place)
+        for user in computation.users[x]
+        for place, operand in enumerate(user.operands)
+        if operand is x
+    )
+
+
+def _require_narrowing_fits(column: Array, name: str) -> None:
+    """Ends the run at an integer that JAX would wrap to 32 bits."""
+    if column.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(column.dtype))
+        problem = f"{{}} in {name} does not fit JAX's {limits.dtype}; turn on jax_enable_x64"
+        require_within(column, limits.min, limits.max + 1, problem, IntegerOverflowError)
 
 
 def _strip_marks(state: Any) -> tuple[Any, list[bool]]:

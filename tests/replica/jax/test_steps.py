@@ -37,6 +37,21 @@ def test_a_train_state_learns_as_it_does_in_jax_on_whole_batches(client):
     np.testing.assert_allclose(state.params["w"], expected.params["w"], rtol=1e-4)
 
 
+def test_an_integer_that_jax_would_wrap_is_an_error_if_the_step_reads_it(client):
+    def column(name):
+        return replica.jax.step(jax.jit(lambda state, batch, mask: (state, batch[name])))
+
+    columns = {"id": np.array([5, 2**40, 7]), "label": np.array([-(2**31), 0, 2**31 - 1])}
+    data = replica.Dataset(columns, batch_size=2)
+    _, labels = client.run_steps(column("label"), None, data, input_order=True)
+    assert labels.tolist() == columns["label"].tolist()
+    with pytest.raises(OverflowError, match=r"1099511627776 in batch\['id'\] .* jax_enable_x64"):
+        client.run_steps(column("id"), None, data)
+    with jax.enable_x64(True):
+        _, ids = client.run_steps(column("id"), None, data, input_order=True)
+    assert ids.tolist() == columns["id"].tolist()
+
+
 def test_each_replica_keeps_its_own_key_and_can_print(client, capsys):
     def draw(state, batch, mask):
         jax.debug.print("step {}", state["count"])
