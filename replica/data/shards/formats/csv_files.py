@@ -26,6 +26,7 @@ WIDENING = "int64", "uint64", "float64"  # a column takes the last of these that
 
 _BLOCK_BYTES = 1 << 20
 _HEAD_BYTES = 1 << 20
+_TOTALS = re.compile(rb"(grand )?(total[es]?|totaal|sum|sum+[ae]|somme|gesamt\w*):?", re.I)
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class CsvDecoder(Decoder):
         self, start: int, dialect: Dialect, names: Sequence[str]
     ) -> Iterator[tuple[int, int, Any]]:
         """The cells from an offset on, in tables that come after their ranges of bytes."""
-        rows = 0
+        rows, last = 0, b""
         with self._open(start) as stream:
             while text := _read_rows(stream):
                 try:
@@ -137,6 +138,12 @@ class CsvDecoder(Decoder):
                     raise InvalidArgumentError(f"{place} {error.problem}") from None
                 yield start, start + len(text), table
                 start, rows = start + len(text), rows + len(table)
+                last = text if len(table) else last
+        if label := _label_of_totals(last, dialect):
+            raise InvalidArgumentError(
+                f"{self._name}, row {rows - 1:,} is labelled {label!r}, so it seems to hold the "
+                "totals of the others; remove it, or if it is data, move it up"
+            )
 
     def read(self, block: Block, fields: Sequence[Field], rows: int) -> Generator[Piece]:
         dialect, names = self._dialect, [field.name for field in fields]
@@ -158,6 +165,15 @@ class CsvDecoder(Decoder):
 def _numbers(cells: Any, dialect: Dialect, fields: Sequence[Field]) -> Piece:
     pairs = zip(cells.columns, fields)
     return [csv_numbers.parse(x, field.row.dtype.name, dialect.decimal) for x, field in pairs]
+
+
+def _label_of_totals(text: bytes, dialect: Dialect) -> str | None:
+    """A cell such as `Total`, if the last row of a block is the only one to have it."""
+    above, _, row = text.rstrip(b" \t\r\n" + dialect.delimiter.encode()).rpartition(b"\n")
+    for cell in row.rpartition(b"\r")[2].split(dialect.delimiter.encode()):
+        if _TOTALS.fullmatch(label := cell.strip(b' \t"')) and label not in above:
+            return label.decode()
+    return None
 
 
 def _widen(first: str, second: str) -> str:

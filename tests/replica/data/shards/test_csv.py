@@ -91,3 +91,14 @@ def test_a_mark_that_may_mean_either_is_settled_by_the_user(tmp_path):
 def test_what_cannot_be_read_is_named(tmp_path, texts, message):
     with pytest.raises(InvalidArgumentError, match=message):
         read(tmp_path, *texts)
+
+
+@pytest.mark.parametrize("last", ["Total;3;\r\n;;\r\n", '"Grand total:";3;', "SUMME;3;\n"])
+def test_a_last_row_of_totals_is_not_taken_for_a_sample(tmp_path, last):
+    with pytest.raises(InvalidArgumentError, match=r"0.csv, row 2 is labelled .* totals"):
+        read(tmp_path, f"city;n;\nOslo;1;\nBern;2;\n{last}", columns=["n"])
+
+
+def test_a_label_that_other_rows_share_is_data(tmp_path):
+    text = "op,n\nsum,1\nmax,2\nsum,3\n"
+    assert read(tmp_path, text, columns=["n"])["n"].tolist() == [1, 2, 3]
