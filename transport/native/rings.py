@@ -28,6 +28,7 @@ from transport.native.waits import advance, notify, wait, wait_for, wake
 from transport.status import Code
 
 _ANY_BYTES = (1 << 63) - 1
+_WARM_BYTES, _SMALL_BYTES = 1 << 20, 4 << 10
 MIN_STREAMED_BYTES = 1 << 20  # the reader gets to these only after they have left the caches
 
 
@@ -118,12 +119,25 @@ def _await_room(f: Function, ring: Record, waiter: Record, state: Value, end: Va
         wait(waiter, ring.part("head"), has_room, half_empty.max(end - ring.capacity))
 
 
+def _bytes_to_take(ring: Record, tail: Value, format: Record) -> Value:
+    """A small value that is being waited for takes the rest of a half whose start has been used.
+
+    It is about to be freed, so that costs no room, and a ring that often runs empty keeps to its
+    first pages.
+    """
+    is_far = ((tail & (ring.capacity >> 1) - 1) >= _WARM_BYTES) & (format.stride < _SMALL_BYTES)
+    nbytes = tail.f.variable(format.stride)
+    with tail.f.when(is_far & ring.part("tail").at("asleep").atomic_load().ne(0), rarely=True):
+        nbytes.set(_position(ring, "head").eq(tail).select(ring.capacity, format.stride))
+    return nbytes.get()
+
+
 @contextmanager
 def _appending(f: Function, transfer: _Transfer) -> Iterator[Value]:
     """Gives the address at which to write the next value's leaves, and then publishes it."""
     ring, waiter, state, format, *_ = transfer
     tail = _position(ring, "tail")
-    end = _within_half(ring, tail, format.stride)
+    end = _within_half(ring, tail, _bytes_to_take(ring, tail, format))
     check(_await_room(f, ring, waiter, state, end))
     ring.at("writing").atomic_store(1, "seq_cst")  # see `trim`
     with f.when(_position(ring, "trimming").ne(0), rarely=True):

@@ -292,3 +292,16 @@ def test_the_pages_of_taken_values_are_given_back_and_no_others():
         queue.get()
         queue.release_taken()
     assert resident_bytes(memory) < min(before + 1, 1 << 17)
+
+
+def test_a_ring_that_often_runs_empty_keeps_to_its_first_pages_and_loses_no_room():
+    memory, shape = DeviceMemory.create(), Shape(np.int64, (100,))
+    queue, values = memory.infeed, np.arange(150_000).reshape(-1, 100)  # 1.2 MB
+    with ThreadPoolExecutor(1) as pool:
+        for turn in range(12):
+            taken = pool.submit(queue.get_many, shape, len(values), 60)
+            eventually(lambda: queue._ring.tail.asleep)
+            queue.put_many(shape, [values + turn])
+            assert (taken.result()[0] == values + turn).all()
+    assert resident_bytes(memory) < 10 << 20  # of 16 MiB that a whole lap would touch
+    assert queue.put_many(shape, [np.tile(values, (12, 1))], 0) == 12 * len(values)
