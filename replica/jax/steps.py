@@ -203,7 +203,7 @@ def _strip_marks(state: Any) -> tuple[Any, list[bool]]:
 
 
 def _to_jax(array: Array, aval: Aval) -> Any:
-    """A JAX array of `aval`'s element type, which takes over an array with more leading axes."""
+    """A JAX array of `aval`'s element type, which takes over an array of any shape."""
     array = np.asarray(array)
-    leading = array.shape[: array.ndim - stored_type(aval).ndim]
-    return lowering.from_host(array, plain_aval(aval, (*leading, *aval.shape)))
+    key_axes = stored_type(aval).ndim - aval.ndim
+    return lowering.from_host(array, plain_aval(aval, array.shape[: array.ndim - key_axes]))

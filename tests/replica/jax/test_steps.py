@@ -52,6 +52,18 @@ def test_an_integer_that_jax_would_wrap_is_an_error_if_the_step_reads_it(client)
     assert ids.tolist() == columns["id"].tolist()
 
 
+def test_outputs_in_input_order_have_the_shape_of_all_the_rows(client):
+    def per_row(state, x, mask):
+        return state, (x[:, None] * jnp.arange(3), jax.vmap(jax.random.key)(x))
+
+    x = np.arange(7, dtype=np.int32)
+    data = replica.Dataset(x, batch_size=4)
+    _, (rows, keys) = client.run_steps(replica.jax.step(per_row), None, data, input_order=True)
+    assert (rows.shape, keys.shape) == ((7, 3), (7,))
+    assert rows.mean() == 3
+    assert jax.random.key_data(keys)[:, 1].tolist() == x.tolist()
+
+
 def test_each_replica_keeps_its_own_key_and_can_print(client, capsys):
     def draw(state, batch, mask):
         jax.debug.print("step {}", state["count"])
