@@ -188,6 +188,12 @@ class _Planner:
                 f"run_steps will refuse this step on {', '.join(padded)} host(s), where rows of "
                 f"padding would change {leak}; leave them out with the mask"
             )
+        if len(widths := self.job.input.schema.pad_to) > 1:
+            used = [min(x for x in widths if x >= n) for n in self.job.input.longest_rows()]
+            yield (
+                f"the step is timed at the widths of the first batches, {', '.join(map(str, used))}"
+                "; if later ones differ, as in data that is sorted by length, so will its time"
+            )
         if self.job.input.is_remote:
             yield (
                 "each reader is taken to fetch the shards as fast as this machine; the store's own "

@@ -73,6 +73,11 @@ class Input:
         size = self.schema.batch_size
         return bool(self.schema.rows) and bool(size % replicas or self.rows < self.steps * size)
 
+    def longest_rows(self) -> list[int]:
+        """The length of the longest ragged row in each of the first few global batches."""
+        numbers, batches = [n for _, n in self.schema.ragged], self.reading(1).batches
+        return [max(int(leaves[n].max()) for n in numbers) for _, *leaves in batches]
+
     @property
     def repays_a_copy(self) -> bool:
         """Whether replicas on the client's host gather their rows from a copy in shared memory."""
@@ -116,7 +121,19 @@ def measure_input(data: Dataset | int, steps: int | None) -> Input:
     """Reads the start of a source, or all of an epoch if only that tells its length."""
     start, source = time.perf_counter(), source_of(data)
     listing = time.perf_counter() - start
-    return replace(_measure(source, steps), listing_seconds=listing)
+    input = replace(_measure(source, steps), listing_seconds=listing)
+    if len(input.schema.pad_to) > 1:
+        return replace(input, reading=functools.partial(_read_at_global_widths, input))
+    return input
+
+
+def _read_at_global_widths(input: Input, replicas: int) -> Reading:
+    """Any replica's row may set a batch's width, so the one that is timed gets the longest."""
+    reading, (_, lengths) = input.reading(replicas), input.schema.ragged[0]
+    batches = [[np.array(leaf) for leaf in batch] for batch in reading.batches]
+    for (_, *leaves), longest in zip(batches, input.longest_rows()):
+        leaves[lengths][0] = longest
+    return reading._replace(batches=batches)
 
 
 def _measure(source: BatchSource, steps: int | None) -> Input:

@@ -6,10 +6,13 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import replica
 from replica import Dataset, InvalidArgumentError, Topology
+from replica.simulator.planning.reading import measure_input
 from replica.simulator.planning.recovery import Recovery
 
 WIRE = Topology(hosts=8, latency=0, bandwidth="1kB/s", encryption="none", message_time=0)
@@ -129,6 +132,20 @@ def test_rows_of_differing_length_are_timed_as_they_are_padded():
     data = Dataset({"x": [np.ones(n % 7, np.float32) for n in range(40)]}, 8, pad_to=(4, 8))
     [row] = replica.plan(step, np.float32(0), data, topology=WIRE, hosts=2).rows
     assert row.rows_per_second * row.epoch_seconds == pytest.approx(40)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_long_row_of_another_replica_sets_the_width_that_is_timed(tmp_path, is_sharded):
+    def total(state, batch, mask):
+        return state, batch["tokens"].values.sum(axis=1)
+
+    table = pa.table({"tokens": [[1], [2], [3], [4] * 5, [5], [6], [7], [8, 9]]})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    data = Dataset(tmp_path / "rows.parquet" if is_sharded else table, 4, pad_to=(2, 8))
+    batches = measure_input(data, None).reading(2).batches
+    assert [lengths.max() for *_, lengths in batches] == [5, 2]
+    plan = replica.plan(total, None, data, topology=WIRE, hosts=2)
+    assert any("widths of the first batches, 8, 2;" in note for note in plan.notes)
 
 
 def test_a_jax_step_with_per_replica_state_is_planned_like_a_numpy_one():
