@@ -25,6 +25,7 @@ from replica.trees import Tree, TreeDef, leaf_name, tree_flatten
 PADDING = -1  # in place of a row number
 _BLOCKS_PER_READ = 16
 _UNSEEN = -1  # in place of a checksum
+_EXACT_INTEGERS = 2**53  # a float64 holds all up to this
 
 # Checkpoints hold checksums that were made with these two.
 SAMPLED_BYTES = 256 << 20
@@ -230,10 +231,26 @@ def column_array(column: Any) -> Array:
         return _stack_arrow_lists(lists)
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         column = column.array.__arrow_array__()
-    array = np.asarray(column)
+    array = exact_array(column)
     if nulls is not None and array.dtype.hasobject and len(array) and np.ndim(array[0]):
         _check_lengths(np.array([len(row) for row in array]))
-        return np.stack(list(array))
+        return exact_array(list(array))
+    return array
+
+
+def exact_array(value: Any) -> Array:
+    """As `np.asarray`, which would make floats of `[2**63 + 1, 1]`, and round the first."""
+    array = np.asarray(value)
+    if not isinstance(value, list | tuple) or array.dtype != np.float64:
+        return array
+    if not (is_large := np.abs(array) >= _EXACT_INTEGERS).any():
+        return array
+    items = np.array(value, object)
+    if all(isinstance(x, numbers.Integral) and int(x) >= 0 for x in items.flat):
+        return items.astype(np.uint64)
+    for item in items[is_large]:
+        if isinstance(item, numbers.Integral) and int(item) != float(item):
+            raise ValueError(f"beside the other numbers, {item} would be rounded to a float")
     return array
 
 

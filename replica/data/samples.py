@@ -6,7 +6,7 @@ import numbers
 import reprlib
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +16,7 @@ from compiler.errors import InvalidArgumentError
 from compiler.hlo.shape import Shape
 from compiler.hlo.types import Array
 from compiler.hlo.values import as_host_value
-from replica.data.columns import PADDING, Columns, Schema
+from replica.data.columns import PADDING, Columns, Schema, exact_array
 from replica.data.indexed import IndexedReader, IndexedSource, Settings
 from replica.data.ragged import Ragged
 from replica.data.selection import select
@@ -60,7 +60,7 @@ class SampleSet(IndexedSource):
         if not (rows := len(samples)):
             raise InvalidArgumentError("the source has no samples, so their shape is unknown")
         chosen = np.linspace(0, rows - 1, min(rows, _PROBES) if settings.pad_to else 1, dtype=int)
-        found = self._fetch(chosen.tolist())
+        found = list(self._fetch(chosen.tolist()))
         self._structure = tree_flatten(found[0], is_leaf=_is_array)[1]
         columns = list(zip(*map(self._arrays, chosen, found)))
         if not columns:
@@ -108,13 +108,14 @@ class SampleSet(IndexedSource):
                     raise self._error(row, leaf, problem)
                 target[...] = array
 
-    def _fetch(self, rows: list[int]) -> list[Any]:
+    def _fetch(self, rows: list[int]) -> Iterator[Any]:
+        """One at a time, since a source may fill the same buffer for each sample."""
         if hasattr(type(self._samples), "__getitems__"):
             found = self._samples.__getitems__(rows)
         else:
-            found = map(self._fetch_one, rows)
-        plain = (dict(x) if isinstance(x, Mapping) else x for x in found)
-        return [select(x, self._names, f"data[{row}]") for row, x in zip(rows, plain, strict=True)]
+            found = (self._fetch_one(row) for row in rows)  # `map` would end at a StopIteration
+        for row, x in zip(rows, found, strict=True):
+            yield select(dict(x) if isinstance(x, Mapping) else x, self._names, f"data[{row}]")
 
     def _fetch_one(self, row: int) -> Any:
         try:
@@ -131,9 +132,10 @@ class SampleSet(IndexedSource):
         arrays = []
         for number, leaf in enumerate(leaves):
             try:
-                arrays.append(as_host_value(np.asarray(leaf)))
-            except (InvalidArgumentError, ValueError, TypeError):
-                problem = f"must be a number or an array of them, got {reprlib.repr(leaf)}"
+                arrays.append(as_host_value(exact_array(leaf)))
+            except (InvalidArgumentError, ValueError, TypeError) as error:
+                cause = "" if isinstance(error, InvalidArgumentError) else f": {error}"
+                problem = f"must be a number or an array of them, got {reprlib.repr(leaf)}{cause}"
                 raise self._error(row, number, problem) from None
         return arrays
 

@@ -14,6 +14,7 @@ from replica.data.columns import (
     LazyColumn,
     arrow_lists,
     column_array,
+    exact_array,
     frame_columns,
     is_frame,
     refuse_nulls,
@@ -60,6 +61,7 @@ class RaggedPadding:
     def __init__(self, width: int) -> None:
         self._width = width
         self._ragged: set[str] | None = None
+        self._no_values: dict[str, Array] = {}  # by column, as empty lists do not show their type
 
     def apply(self, tree: Tree, name: str) -> Tree:
         leaves, structure = tree_flatten(_as_dict(tree), is_leaf=is_column)
@@ -80,6 +82,8 @@ class RaggedPadding:
             uneven = {label for label, (*_, lengths) in lists.items() if len(set(lengths)) > 1}
             self._ragged = given | uneven or set(lists)
         for label, (number, values, lengths) in lists.items():
+            no_values = self._no_values.setdefault(label, values[:0].copy())
+            values = values if len(values) else no_values
             try:
                 leaves[number] = self._column(values, lengths, label in self._ragged)
             except RowError as error:
@@ -101,10 +105,7 @@ def _as_dict(tree: Tree) -> Tree:
 def _flatten_rows(column: Any, is_known: bool) -> tuple[Array, Array] | None:
     """The values of a column of lists, one row after another, and the rows' lengths."""
     if isinstance(column, Ragged):
-        values, lengths = column_array(column.values), column_array(column.lengths)
-        if (is_wrong := (lengths < 0) | (lengths > values.shape[1])).any():
-            raise RowError(is_wrong.argmax(), "has a length that its values do not")
-        return np.asarray(values[:])[np.arange(values.shape[1]) < lengths[:, np.newaxis]], lengths
+        return _unpad(column_array(column.values), np.asarray(column_array(column.lengths)))
     if (lists := arrow_lists(column)) is not None:
         if hasattr(lists.type, "list_size"):
             return None
@@ -120,7 +121,27 @@ def _flatten_rows(column: Any, is_known: bool) -> tuple[Array, Array] | None:
     refuse_nulls(column)
     if not np.iterable(column) or not np.ndim(next(iter(column), ())):
         return None
-    return _join([np.asarray(row) for row in column])
+    return _join([_row_array(number, row) for number, row in enumerate(column)])
+
+
+def _unpad(values: Array, lengths: Array) -> tuple[Array, Array]:
+    if values.ndim < 2 or lengths.shape != values.shape[:1] or lengths.dtype.kind not in "iu":
+        raise ValueError(
+            "a Ragged needs padded values of shape [rows, width, ...] and an integer length for "
+            f"each row, got values of shape {values.shape} and {lengths.dtype} lengths of shape "
+            f"{lengths.shape}"
+        )
+    if (is_wrong := (lengths < 0) | (lengths > values.shape[1])).any():
+        raise RowError(is_wrong.argmax(), "has a length that its values do not")
+    is_real = np.arange(values.shape[1]) < lengths[:, np.newaxis]
+    return np.asarray(values[:])[is_real], lengths.astype(np.int64)
+
+
+def _row_array(number: int, row: Any) -> Array:
+    try:
+        return exact_array(row)
+    except ValueError as error:
+        raise RowError(number, f"cannot be an array: {error}") from None
 
 
 def _join(rows: Sequence[Array]) -> tuple[Array, Array]:
@@ -130,6 +151,9 @@ def _join(rows: Sequence[Array]) -> tuple[Array, Array]:
             raise RowError(number, f"is {reprlib.repr(row.tolist())}, and not a list of numbers")
         if row.size and row.shape[1:] != filled[0].shape[1:]:
             raise RowError(number, f"has items of shape {row.shape[1:]}, unlike the first")
+    has_uint64 = any(row.dtype == np.uint64 for row in filled)  # with signed rows it makes floats
+    if has_uint64 and all(row.dtype.kind in "iu" and row.min() >= 0 for row in filled):
+        filled = [row.astype(np.uint64) for row in filled]
     values = np.concatenate(filled or rows or [np.zeros(0)])
     if values.dtype.kind == "f":
         for number, row in enumerate(rows):

@@ -38,6 +38,8 @@ def asks_to_stop(answer: Any) -> bool:
     """Whether a callback returned a true boolean, of any array library. Other values go on."""
     if answer is None or isinstance(answer, bool | np.bool_):
         return bool(answer)
+    if isinstance(answer, Stop):
+        raise InvalidArgumentError("replica.Stop is for on_epoch; a callback returns True to stop")
     if not _is_boolean(getattr(answer, "dtype", getattr(answer, "type", None))):
         return False
     truths = np.asarray(answer).astype(bool)

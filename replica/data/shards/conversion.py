@@ -99,7 +99,7 @@ def _to_array(column: Any, row: Shape) -> Array:
     column = _without_nulls(column)
     if not row.dims:
         values: Array = column.to_numpy(zero_copy_only=False)
-        return values
+        return values if len(values) else values.astype(row.dtype)  # no values may have no type
     length, *dims = (math.prod(row.dims),) if is_tensor else row.dims
     if (size := getattr(column.type, "list_size", None)) is None:
         lengths = column.value_lengths().to_numpy()

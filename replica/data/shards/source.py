@@ -20,7 +20,7 @@ from replica.data.ragged import Ragged
 from replica.data.shards.description import Description
 from replica.data.shards.formats.decoder import UNNAMED
 from replica.data.shards.reader import ShardReader
-from replica.data.shards.storage import Storage, public_name
+from replica.data.shards.storage import Storage, absolute_name, public_name
 from replica.data.shards.survey import Survey, map_files
 from replica.data.sources import BatchChunk, BatchReader
 from replica.trees import tree_structure
@@ -52,7 +52,7 @@ class ShardPaths:
                 "storage_options must be a dict of strings, numbers, lists and dicts, as it is "
                 "sent to the workers"
             ) from None
-        storage = Storage(self._options)
+        storage, paths = Storage(self._options), [absolute_name(path) for path in paths]
         self._survey = Survey(paths, storage, settings.columns, settings.pad_to, decimal)
 
     def open(self) -> ShardSet:

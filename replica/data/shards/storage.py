@@ -42,6 +42,13 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
+def absolute_name(name: str) -> str:
+    """A URL, or a path that means the same in any working directory."""
+    if not (name := name.removeprefix("file://")):
+        raise InvalidArgumentError("the path is empty; for the working directory, give '.'")
+    return os.path.abspath(os.path.expanduser(name)) if is_local(name) else name
+
+
 class Listed(NamedTuple):
     """A file, and its path below the folder or the fixed part of the pattern that led to it."""
 
@@ -68,9 +75,7 @@ class Storage:
         return system, path
 
     def list(self, name: str) -> list[Listed]:
-        """The files that a path, folder, pattern or URL stands for, sorted by name."""
-        name = name.removeprefix("file://")
-        name = os.path.abspath(os.path.expanduser(name)) if is_local(name) else name
+        """The files that an `absolute_name` of a file, folder or pattern stands for, sorted."""
         with self.reading(name):
             found = self._list_local(name) if is_local(name) else self._list_remote(name)
         if not found:

@@ -137,7 +137,7 @@ class Survey:
         if not examples:
             raise InvalidArgumentError(f"{files[0].name} is empty, so its columns are unknown")
         names = self._columns or _all_columns(examples, listed)
-        types = _agreed_types(sorted(names), examples)
+        types = _agreed_types(sorted(names, key=str), examples)
         fields = self._shape_fields(types, filled)
         shards = []
         for each in filled:
@@ -250,6 +250,9 @@ def _agreed_type(
             raise InvalidArgumentError(f"{each.name}, {column}, row 0 is null, as its folder says")
     by_folder = _partition_type({each.partition[name] for each in lacking})
     pairs = [(each, type or by_folder) for each, type in zip(files, stored)]
+    # pandas gives no type to lists that are all empty. Any null in them is found as it is read.
+    depths = {len(type.dims) for _, type in pairs if type.is_numeric and type.dims}
+    pairs = [x for x in pairs if x[1].element != "null" or len(x[1].dims) not in depths]
     for each, type in pairs:
         if not type.is_numeric:
             raise InvalidArgumentError(

@@ -94,6 +94,12 @@ def test_samples_come_in_the_order_of_arrays(kind, shuffle):
     assert_same(got, read_all(Dataset({"x": X, "y": Y}, 33, shuffle=shuffle, epochs=2)))
 
 
+def test_a_source_on_one_thread_may_fill_one_buffer_for_every_sample():
+    buffer = np.zeros(3, np.float32)
+    samples = Samples(lambda row: np.add(X[row], 0, out=buffer), len(X))
+    np.testing.assert_array_equal(read_all(Dataset(samples, 16, threads=1)), X)
+
+
 def test_a_sequence_of_batches_is_still_a_stream():
     batches = IterableSamples([(X[:4], Y[:4]), (X[4:7], Y[4:7])].__getitem__, 2)
     np.testing.assert_array_equal(read_all(Dataset(batches, 4))[0], X[:7])
@@ -163,6 +169,23 @@ def test_any_source_pads_rows_of_differing_length(source):
         list(Dataset(source, 2, pad_to=2).shards(1))
 
 
+def test_hashes_in_python_lists_never_pass_through_floats():
+    hashes = [2**63 + 1, 1]
+    [[(ragged, _)]] = Dataset(([hashes, [2]],), 2, pad_to=2).shards(1)
+    assert ragged[0].values.tolist() == [hashes, [2, 0]]
+    assert read_all(Dataset(hashes, 2)).tolist() == hashes
+    assert read_all(Dataset(Samples(lambda row: hashes, 1), 2)).tolist() == [hashes]
+    assert read_all(Dataset(pd.DataFrame({"h": [hashes]}), 2))["h"].tolist() == [hashes]
+    assert read_all(Dataset([0.5, 2**60, 1e300], 2)).tolist() == [0.5, 2**60, 1e300]
+
+
+def test_a_batch_of_empty_lists_has_the_type_of_the_first_batch():
+    batches = [{"t": [[1], [2, 3]]}, {"t": [[], []]}]
+    values, lengths = read_all(Dataset(batches, pad_to=2))["t"]
+    np.testing.assert_array_equal(values, [[1, 0], [2, 3], [0, 0], [0, 0]], strict=True)
+    assert lengths.tolist() == [1, 2, 0, 0]
+
+
 def test_columns_chooses_from_frames_files_and_batches(tmp_path):
     frame = pd.DataFrame({"y": Y, "name": "text"})
     np.savez(tmp_path / "data.npz", x=X, y=Y)
@@ -182,6 +205,12 @@ def test_columns_chooses_from_frames_files_and_batches(tmp_path):
         ({"t": [[1], None, [1, 2]]}, {"pad_to": 8}, r"data\['t'\]: row 1 is None"),
         (pa.table({"t": [[1], [1, None]]}), {"pad_to": 8}, r"data\['t'\]: row 1 holds a null"),
         ({"t": [[2**60 + 1], [0.5, 1]]}, {"pad_to": 8}, "row 0 holds an integer that the floats"),
+        ({"t": [[1], [2**60 + 1, 0.5]]}, {"pad_to": 8}, "row 1 .* would be rounded"),
+        ([2**63 + 1, -1], {}, "9223372036854775809 would be rounded"),
+        ({"t": Ragged([1, 2, 3], [2, 1])}, {"pad_to": 8}, "a Ragged needs padded values"),
+        ({"t": Ragged(X, [2])}, {"pad_to": 8}, "an integer length for each row"),
+        ({"t": Ragged(X, X[:, 0])}, {"pad_to": 8}, "float32 lengths"),
+        ("", {}, "the path is empty"),
         (("images/*.npy", "labels/*.npy"), {}, "give shards in a list"),
     ],
 )

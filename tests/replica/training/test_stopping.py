@@ -61,6 +61,11 @@ def test_booleans_that_disagree_are_refused(client):
         client.run_steps(count, 0, 5, callback=lambda *_: np.array([True, False]))
 
 
+def test_a_stop_that_is_meant_for_on_epoch_is_not_ignored(client):
+    with pytest.raises(InvalidArgumentError, match="a callback returns True to stop"):
+        client.run_steps(count, 0, 5, callback=lambda *_: replica.Stop())
+
+
 def test_a_callback_whose_body_would_never_run_is_refused(client):
     async def coroutine(step, outputs):
         return True

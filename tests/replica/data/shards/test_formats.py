@@ -18,7 +18,7 @@ from shard_files import (
     write_parts,
 )
 
-from replica import Dataset, Ragged
+from replica import Dataset, InvalidArgumentError, Ragged
 from replica.data.dataset import source_of
 
 SIZES = [33, 0, 1, 70, 7, 40]
@@ -171,6 +171,27 @@ def test_a_column_is_ragged_even_if_its_first_rows_are_even(tmp_path):
     pq.write_table(table, tmp_path / "x.parquet", row_group_size=2)
     [[(batch, _)]] = Dataset(tmp_path, 4, pad_to=2).shards(1)
     assert batch["b"].lengths.tolist() == [1, 1, 1, 2]
+
+
+def test_a_shard_whose_lists_are_all_empty_needs_no_type_for_them(tmp_path):
+    for number, rows in enumerate([[[]], [[1], [2, 3]], [[], []]]):
+        pq.write_table(pa.table({"t": rows}), tmp_path / f"{number}.parquet")
+    values, lengths = read_all(Dataset(tmp_path, 2, pad_to=2))["t"]
+    want = [[0, 0], [1, 0], [2, 3], [0, 0], [0, 0]]
+    np.testing.assert_array_equal(values, want, strict=True)
+    assert lengths.tolist() == [0, 1, 2, 0, 0]
+    pq.write_table(pa.table({"t": [[], [None]]}), tmp_path / "3.parquet")
+    with pytest.raises(InvalidArgumentError, match=r"3.parquet.* row 1 .* null"):
+        read_all(Dataset(tmp_path, 2, pad_to=2))
+
+
+def test_a_relative_path_keeps_its_meaning_in_another_working_directory(tmp_path, monkeypatch):
+    write(tmp_path / "one/data/0.parquet", columns_of(0, 3))
+    write(tmp_path / "two/data/0.parquet", columns_of(3, 6))
+    monkeypatch.chdir(tmp_path / "one")
+    data = Dataset("data", 2)
+    monkeypatch.chdir(tmp_path / "two")
+    assert_same(read_all(data), columns_of(0, 3))
 
 
 def test_each_run_reads_the_folder_as_it_is_then(tmp_path):
