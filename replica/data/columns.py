@@ -221,9 +221,7 @@ def frame_columns(frame: Any) -> dict[Any, Any]:
 def column_array(column: Any) -> Array:
     """The values of an array or of a frame's column. Lists of one length make a further axis."""
     if isinstance(column, np.ndarray):
-        if hasattr(column, "mask"):
-            raise TypeError("its mask would be lost; use .filled(), and pass the mask as a column")
-        return np.asarray(column)
+        return exact_array(column)
     if isinstance(column, LazyColumn):
         return column  # type: ignore[return-value]
     nulls = refuse_nulls(column)
@@ -239,7 +237,9 @@ def column_array(column: Any) -> Array:
 
 
 def exact_array(value: Any) -> Array:
-    """As `np.asarray`, which would make floats of `[2**63 + 1, 1]`, and round the first."""
+    """As `np.asarray`, which would drop a mask, and round the first of `[2**63 + 1, 1]`."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError("its mask would be lost; use .filled(), and pass the mask as a column")
     array = np.asarray(value)
     if not isinstance(value, list | tuple) or array.dtype != np.float64:
         return array

@@ -77,7 +77,10 @@ class RaggedPadding:
                 raise InvalidArgumentError(f"{label}: {error}") from None
         if self._ragged is None:
             if not lists:
-                raise InvalidArgumentError(f"pad_to needs a column of lists, but {name} has none")
+                raise InvalidArgumentError(
+                    f"pad_to needs a column of lists, but {name} has none; give a list of rows in "
+                    "a dict, as in Dataset({'tokens': rows}, ...)"
+                )
             given = {x for x, (number, *_) in lists.items() if isinstance(leaves[number], Ragged)}
             uneven = {label for label, (*_, lengths) in lists.items() if len(set(lengths)) > 1}
             self._ragged = given | uneven or set(lists)
@@ -140,7 +143,7 @@ def _unpad(values: Array, lengths: Array) -> tuple[Array, Array]:
 def _row_array(number: int, row: Any) -> Array:
     try:
         return exact_array(row)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise RowError(number, f"cannot be an array: {error}") from None
 
 

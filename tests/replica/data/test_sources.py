@@ -210,6 +210,7 @@ def test_columns_chooses_from_frames_files_and_batches(tmp_path):
         ({"t": Ragged([1, 2, 3], [2, 1])}, {"pad_to": 8}, "a Ragged needs padded values"),
         ({"t": Ragged(X, [2])}, {"pad_to": 8}, "an integer length for each row"),
         ({"t": Ragged(X, X[:, 0])}, {"pad_to": 8}, "float32 lengths"),
+        ({"t": [[1], np.ma.array([1, 2], mask=[0, 1])]}, {"pad_to": 8}, "row 1 .* mask"),
         ("", {}, "the path is empty"),
         (("images/*.npy", "labels/*.npy"), {}, "give shards in a list"),
     ],
