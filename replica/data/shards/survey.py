@@ -162,7 +162,9 @@ class Survey:
             dims[name] = tuple(int(x[0]) if n is None and len(x) else n for n, x in pairs)
             each_row = math.prod(n or 0 for n in dims[name])
             counts = ((x.contents.values.get(name), x.rows * each_row) for x in files)
-            if len(set(lengths[0])) > 1 or any(n not in (None, even) for n, even in counts):
+            is_uneven = any(n not in (None, even) for n, even in counts)
+            # Parquet counts an empty list as one value, so its counts cannot tell those two apart.
+            if len(set(lengths[0])) > 1 or is_uneven or each_row <= 1:
                 ragged.add(name)
         outer = {name for name in lists if types[name].dims[0] is None}
         ragged = (ragged & outer or outer) if self._pad_to else set()

@@ -205,3 +205,10 @@ def test_each_run_reads_the_folder_as_it_is_then(tmp_path):
 def test_shards_with_no_rows_give_no_steps(tmp_path):
     write_parts(tmp_path, ".parquet", [0, 0])
     assert list(Dataset(tmp_path, 4, shuffle=0, epochs=None).shards(2)) == []
+
+
+def test_lists_of_one_value_are_ragged_as_a_later_shard_may_have_empty_ones(tmp_path):
+    for number, tags in enumerate([[[7], [8]], [[], [9]]]):
+        pq.write_table(pa.table({"tags": tags, "words": [[1], [2, 3]]}), tmp_path / f"{number}.pq")
+    tags = read_all(Dataset(tmp_path, 4, pad_to=(2,)))["tags"]
+    assert tags.lengths.tolist() == [1, 1, 0, 1] and tags.values[:, 0].tolist() == [7, 8, 0, 9]
