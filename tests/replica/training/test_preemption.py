@@ -1,10 +1,12 @@
 """SIGTERM writes a checkpoint, whichever processes get it."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -26,8 +28,13 @@ def announce():
     print(*pids, flush=True)
 
 def block(*_):
-    announce()
-    threading.Event().wait()
+    if case == "another thread":  # is given the signal, as this one blocks it
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        announce()
+        threading.Event().wait()
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 def batches():
     yield from [np.ones(2, int)] * 7
@@ -79,11 +86,30 @@ def test_a_run_is_saved_and_the_process_ends_as_terminated(tmp_path, with_worker
 
 @pytest.mark.parametrize(
     ("case", "status"),
-    [("source", -signal.SIGTERM), ("on_epoch", -signal.SIGTERM), ("own handler", 3)],
+    [
+        *((case, -signal.SIGTERM) for case in ("source", "on_epoch", "another thread")),
+        ("own handler", 3),
+    ],
 )
 def test_the_users_code_is_not_waited_for(tmp_path, case, status):
     assert terminated(tmp_path, case) == status
     assert saved_steps(tmp_path) in ([7] if case == "on_epoch" else range(1, 8))  # of those sent
+
+
+def test_a_forked_child_does_not_hold_the_signal_back(tmp_path):
+    context, codes = multiprocessing.get_context("fork"), []
+
+    def callback(step, _):
+        is_ready = context.Event()
+        (child := context.Process(target=lambda: (is_ready.set(), time.sleep(99)))).start()
+        is_ready.wait(60)
+        child.terminate()
+        child.join(60)
+        codes.append(child.exitcode)
+
+    with replica.local_cluster(1) as client:
+        client.run_steps(lambda n, *_: (n + 1, None), 0, 1, callback=callback, checkpoint=tmp_path)
+    assert codes == [-signal.SIGTERM]
 
 
 @pytest.mark.slow
