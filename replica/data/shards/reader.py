@@ -24,6 +24,7 @@ from replica.data.shards.formats import DECODERS
 from replica.data.shards.formats.decoder import Decoder, Piece
 from replica.data.shards.storage import Storage, is_local, public_name
 from replica.data.windows import Extent
+from transport.threads import become_service_thread
 
 # A large block is decoded in pieces, of this much for each column, as each costs a few calls.
 _COLUMN_PIECE_BYTES, _MOST_PIECE_BYTES = 512 << 10, 4 << 20
@@ -56,11 +57,9 @@ class ShardReader:
         self._storage = Storage(data.storage_options, data.listed_at if is_away else None)
         counts = [len(shard.blocks) for shard in data.shards]
         self._first_blocks = np.cumsum([0, *counts])
-        self._decoder = functools.lru_cache(
-            _KEPT_DECODERS
-        )(  # with no cycle, so that files close promptly
-            functools.partial(_make_decoder, self._storage, data.shards)
-        )
+        # Not a method, as a cycle would keep files open.
+        make_decoder = functools.partial(_make_decoder, self._storage, data.shards)
+        self._decoder = functools.lru_cache(_KEPT_DECODERS)(make_decoder)
         most_steps = self._steps_per_epoch // self._order.windows + 2
         self._buffers = _WindowBuffers(data.leaves, most_steps, width)
         piece_bytes = min(_COLUMN_PIECE_BYTES * len(data.fields), _MOST_PIECE_BYTES)
@@ -70,7 +69,7 @@ class ShardReader:
         if not all(is_local(shard.file.url) for shard in data.shards):
             threads = _MOST_THREADS  # they mostly wait
         threads = threads or max(1, min(machine.usable_cores() // replicas, _MOST_THREADS))
-        self._loader = ThreadPoolExecutor(1, "replica-shards")
+        self._loader = ThreadPoolExecutor(1, "replica-shards", become_service_thread)
         self._threads = threads
 
     def read(self, step: int, limit: int, *, reads_ahead: bool = True) -> tuple[Array, ...]:
@@ -124,7 +123,7 @@ class ShardReader:
             return [piece for extent in extents for piece in self._decode(extent, cancelled)]
 
         try:
-            with ThreadPoolExecutor(self._threads, "replica-decode") as pool:
+            with ThreadPoolExecutor(self._threads, "replica-decode", become_service_thread) as pool:
                 run = pool.map if self._threads > 1 else map
                 pieces = [piece for found in run(decode, strata) for piece in found]
                 leaves = self._buffers.allocate(len(steps))
