@@ -72,7 +72,9 @@ def test_a_timeout_and_the_status_say_who_waits_for_what(client):
     message = eventually(message_once_both_wait)
     assert re.search(f"replica 0 .* for replica 1 in {PLACE} 1", message)
     assert "replica 1 of device handle 0 waits for its infeed queue in infeed" in message
-    assert [line.strip() for line in message.splitlines()[1:]] == str(status).splitlines()[:2]
+    lines = zip(str(status).splitlines(), status.devices[:2])
+    without_hosts = [line.replace(f" on {device.host} ", " ") for line, device in lines]
+    assert [line.strip() for line in message.splitlines()[1:]] == without_hosts
 
 
 def test_a_replica_that_has_finished_is_a_deadlock(client):
