@@ -21,6 +21,8 @@ from compiler.text.parser import parse_hlo
 from replica.frontend.tracer.tracing import call_computation, trace
 from replica.jax.lowering import lower_per_replica
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES, REPLICAS = 3, 4
 
 

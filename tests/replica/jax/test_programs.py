@@ -9,6 +9,8 @@ from compiler.hlo.values import flatten
 from replica import parse_hlo
 from replica.jax import jit
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE_BY_BITS = {16: 2e-2, 32: 1e-4, 64: 1e-9}
 ALSO_OPTIMISED = {"mobile_block", "spectral_derivative", "gaussian_process", "integer_statistics"}
 

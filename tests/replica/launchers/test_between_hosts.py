@@ -11,6 +11,8 @@ from by_hand import Commands
 from clusters import eventually
 from needs import need
 
+pytestmark = pytest.mark.slow
+
 PORT = 7420
 SUMS = """
 import numpy as np, replica

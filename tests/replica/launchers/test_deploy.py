@@ -13,6 +13,8 @@ import until_terminated
 from clusters import eventually
 from needs import need
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 SLURM_CONF = """
 ClusterName=test
@@ -67,7 +69,6 @@ def test_the_batch_script_trains_under_slurm(slurm):
     assert last < first / 4
 
 
-@pytest.mark.slow
 def test_a_job_that_slurm_ends_writes_a_checkpoint(slurm):
     folder, start = slurm
     (folder / "deploy").mkdir()

@@ -16,6 +16,8 @@ from needs import need
 
 import replica
 
+pytestmark = pytest.mark.slow
+
 WITH_LITTLE_MEMORY = """
 import sys, replica.cli, replica.machine
 replica.machine.usable_memory_bytes = lambda: 90 << 20
@@ -27,7 +29,6 @@ def connected(commands):
     return replica.connect(commands.address, keys=commands.keys, timeout=120)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_three_hosts_lose_one_and_then_another_and_regain_both_with_the_same_bits(tmp_path):
     def await_hosts(numbers):
@@ -63,7 +64,6 @@ def test_three_hosts_lose_one_and_then_another_and_regain_both_with_the_same_bit
     assert "spreading out: placing replicas 0-1 on host0; 2-3 on host1; 4-5 on host2" in log
 
 
-@pytest.mark.slow
 def test_survivors_that_cannot_hold_the_job_say_so_and_it_resumes(tmp_path, monkeypatch):
     def lose_host(step, _):
         if step == 25:

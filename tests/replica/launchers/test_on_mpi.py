@@ -16,6 +16,8 @@ import until_terminated
 from by_hand import REPLICA
 from needs import need
 
+pytestmark = pytest.mark.slow
+
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "rtc", "^hwloc"]
@@ -136,7 +138,6 @@ def test_on_one_host_each_client_shares_memory_with_the_workers(hosts, tmp_path)
     assert (shares, digest) == ("True", travelling.trained_on_one_host(2))
 
 
-@pytest.mark.slow
 def test_ranks_read_their_own_rows_of_shards(hosts, tmp_path):
     script = tmp_path / "shards.py"
     script.write_text(
@@ -186,7 +187,6 @@ def test_the_script_of_a_bound_rank_may_use_the_cores_of_all_on_its_host(hosts, 
     assert hosts[0].run([*MPIRUN, *first, ":", *second]) == "2 1 1\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["mpirun", "a spare rank"])
 def test_sigterm_ends_the_job_with_a_checkpoint(hosts, tmp_path, target):
     folder, grace = tmp_path / "checkpoint", ["--mca", "odls_base_sigkill_timeout", 10]

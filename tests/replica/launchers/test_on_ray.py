@@ -16,6 +16,8 @@ from needs import need
 
 import replica
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_strategy_for_a_group_that_exists_is_refused():
     with pytest.raises(replica.InvalidArgumentError, match="whose own strategy holds"):

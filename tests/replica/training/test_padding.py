@@ -6,6 +6,8 @@ import pytest
 import replica
 from replica import Dataset, InvalidArgumentError, nn, psum
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(1.0, 34).reshape(11, 3)
 W = np.arange(12.0).reshape(3, 4) / 50
 

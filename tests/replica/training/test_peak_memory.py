@@ -12,6 +12,8 @@ from pyarrow import parquet
 
 import replica
 
+pytestmark = pytest.mark.slow
+
 NBYTES = 96 << 20
 # Two chunks of outputs are under way at a time, in up to about 100 MiB of queues and copies.
 OUTPUT_BYTES = 288 << 20
@@ -74,7 +76,6 @@ def test_shuffled_outputs_are_held_once_when_saved_resumed_and_put_in_order(clie
         assert_rows(outputs)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("warm_queues")
 @pytest.mark.parametrize(("name", "shuffle"), [("out.npy", 0), ("out.parquet", None)])
 def test_outputs_that_go_to_a_file_are_not_held(client, tmp_path, name, shuffle):

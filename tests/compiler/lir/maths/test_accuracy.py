@@ -24,7 +24,7 @@ from compiler.pipeline import compile_program
 from compiler.runtime.loader import LoadedProgram
 
 SAMPLES = 10_000
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def erf(x):

@@ -12,6 +12,8 @@ from by_hand import Commands
 
 from replica.machine import usable_cores
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import os, signal, sys, time
 import jax, jax.numpy as jnp, numpy as np

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SUITES = sorted(Path(__file__).with_name("on_backend").glob("*.py"))
 
 
