@@ -91,7 +91,8 @@ def test_a_donated_array_is_deleted_if_a_result_has_its_size_in_another_shape():
     first, second = (put(X, mesh_of(0, 1), "d") + n for n in range(2))
     flatten = jax.jit(lambda x, y: (x + y).ravel(), donate_argnums=(0, 1))
     assert_array_equal(flatten(first, second), 2 * X.ravel() + 1)
-    assert (first.is_deleted(), second.is_deleted()) == (True, False)
+    # As on XLA: the later JAX also gives up a sharded array for which no result is left.
+    assert (first.is_deleted(), second.is_deleted()) == (True, jax.__version_info__ >= (0, 12))
 
 
 def test_a_donated_array_is_overwritten_on_its_workers_unless_it_is_viewed():
