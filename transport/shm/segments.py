@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import mmap
 import os
 import platform
@@ -28,6 +29,11 @@ from transport.shm import lending
 _NO_ACCESS, _FIXED, _NO_RESERVE = 0, 0x10, 0x4000  # Linux's, which the mmap module lacks
 _MBIND_CALL = {"x86_64": 237, "aarch64": 235}
 _DEFAULT_POLICY, _PREFERRED_NODE, _MAX_NODES = 0, 1, 1024
+
+# AMD's L1 cache cannot hold two lines whose addresses differ by a multiple of this. An array has
+# one offset in every heap, so two heaps mapped that far apart slow an all-reduce threefold.
+_ALIASING_BYTES = 1 << 28
+_colours = itertools.count(0, 37 * HUGE_PAGE_BYTES)  # of this process's successive mappings
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -53,10 +59,13 @@ class MappedRange:
 
     def __init__(self, descriptor: int, offset: int, nbytes: int) -> None:
         # Huge pages need an aligned address, which Python's own mmap cannot ask for.
-        room = nbytes + HUGE_PAGE_BYTES
+        is_large = nbytes >= 4 * _ALIASING_BYTES  # or the gap would take too much of a `ulimit -v`
+        period = _ALIASING_BYTES if is_large else HUGE_PAGE_BYTES
+        room = nbytes + period
         start = _map(None, room, _NO_ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         weakref.finalize(self, _libc.munmap, start, room).atexit = False
-        aligned, access = start + -start % HUGE_PAGE_BYTES, mmap.PROT_READ | mmap.PROT_WRITE
+        aligned = start + (next(_colours) - start) % period
+        access = mmap.PROT_READ | mmap.PROT_WRITE
         self.address = _map(aligned, nbytes, access, mmap.MAP_SHARED | _FIXED, descriptor, offset)
         self.nbytes = nbytes
         # A core dump would otherwise fill in every page.

@@ -84,3 +84,14 @@ def test_results_are_right_where_freed_pages_keep_their_contents():
     if platform.machine() != "x86_64":
         pytest.skip("the filter has x86's number for madvise")
     subprocess.run([sys.executable, "-c", WITHOUT_REMOVE], check=True, timeout=150)
+
+
+def test_large_mappings_are_aligned_and_never_a_multiple_of_256_mib_apart():
+    nbytes = (2048 - 2) << 20  # which the kernel would place 2 GiB apart, with room to align
+    segment = SharedSegment.create(nbytes)
+    ranges = [segment.map(0, nbytes) for _ in range(33)]
+    assert len({each.address % (1 << 28) for each in ranges}) == len(ranges)
+    assert all(each.address % (2 << 20) == 0 for each in ranges)
+    ranges[0].bytes()[-1] = 7
+    assert ranges[-1].bytes()[-1] == 7
+    segment.close()
